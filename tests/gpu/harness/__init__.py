@@ -1,0 +1,1 @@
+"""Drives ranks of real NCCL, as processes that share one GPU."""

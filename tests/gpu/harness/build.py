@@ -1,0 +1,39 @@
+"""Finds NCCL, and compiles the worker against it once."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from .process import output_of
+
+ROOT = Path(__file__).resolve().parents[3]
+SOURCES = ROOT / "tests/gpu/worker"
+CACHE = ROOT / ".cache/gpu"
+FLAGS = ["-std=c++17", "-O2", "-arch=all-major", "--threads=0", "-l:libnccl.so.2"]
+
+
+def nccl_wheel() -> Path | None:
+    """The folder of the nvidia-nccl wheel. Without one, the system's NCCL is used."""
+    folders = (Path(entry, "nvidia/nccl") for entry in sys.path)
+    return next((f for f in folders if (f / "include/nccl.h").exists()), None)
+
+
+def worker() -> Path:
+    wheel = nccl_wheel()
+    inputs = sorted(SOURCES.glob("*.cu*")) + (
+        [wheel / "include/nccl.h"] if wheel else []
+    )
+    digest = hashlib.sha256(repr(FLAGS).encode())
+    for path in inputs:
+        digest.update(path.read_bytes())
+    binary = CACHE / f"worker-{digest.hexdigest()[:12]}"
+    if not binary.exists():
+        print("compiling the worker")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        paths = [f"-I{wheel}/include", f"-L{wheel}/lib"] if wheel else []
+        partial = binary.with_suffix(".partial")
+        output_of(
+            "nvcc", SOURCES / "main.cu", *paths, *FLAGS, "-o", partial, timeout=300
+        )
+        partial.rename(binary)
+    return binary

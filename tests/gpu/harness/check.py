@@ -1,0 +1,49 @@
+"""Every collective gives right results, through the plugin."""
+
+import re
+from collections.abc import Iterator
+
+from .job import Job, ask_all, communicators
+from .options import COLLECTIVES, KIB, MIB, Options
+from .report import Row, size_text
+
+# Either side of NCCL's step sizes, and odd both in all and in each rank's share.
+SIZES = [
+    *(0, 1, 4, 7, 8, 64, 1007, 4 * KIB, 8 * KIB + 7, 32 * KIB, 64 * KIB - 1, 64 * KIB),
+    *(128 * KIB + 7, 512 * KIB, MIB - 1, MIB, 4 * MIB + 7, 33 * MIB + 7, 256 * MIB),
+]
+GRAPH_REPLAYS = 5
+
+
+def protocols(job: Job) -> list[str]:
+    """The protocols that NCCL chose, by default LL and Simple: LL128 is unsafe on tcp."""
+    used = sorted(set(re.findall(r"-> Algo \w+ proto (\w+)", job.ranks[0].read_log())))
+    if used != ["LL", "SIMPLE"] and "NCCL_PROTO" not in job.contender.env:
+        raise job.failure(f"NCCL chose the protocols {used}, not LL and SIMPLE")
+    return used
+
+
+def run(options: Options) -> Iterator[Row]:
+    ours = options.ours.with_env({"NCCL_DEBUG_SUBSYS": "INIT,NET,TUNING"})
+    with communicators(
+        options, [(ours, size) for size in options.ranks or [2, 4]]
+    ) as jobs:
+        # NCCL connects on first use, so here the plugin sets up while a graph is being captured.
+        ask_all(jobs, f"graph {MIB + 1} {GRAPH_REPLAYS}")
+        ask_all(jobs, f"graph 64 {GRAPH_REPLAYS}")
+        print("first collective under graph capture: right")
+        for collective in COLLECTIVES:
+            for size in SIZES:
+                ask_all(jobs, f"check {collective} {size}")
+            print(
+                f"{collective}, {len(SIZES)} sizes up to {size_text(max(SIZES))}: right"
+            )
+        for job in jobs:
+            small = job.ask(f"burst {16 * MIB} {8 * KIB}")[0]["collectives"]
+            job.require_transport()
+            used = protocols(job)
+            print(
+                f"{job.size} ranks via NET/{ours.net}: {small} back-to-back small all-reduces "
+                f"right; protocols {', '.join(used)}"
+            )
+            yield {"ranks": job.size, "small_collectives": small, "protocols": used}

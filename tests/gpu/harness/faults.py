@@ -1,0 +1,77 @@
+"""A dead peer is reported, and an aborted communicator can be replaced."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import build, mps
+from .job import Job, communicators, create_communicators, launch
+from .options import MIB, Options
+from .report import Row
+
+DETECTION_SECONDS = 5
+
+
+def kill_a_rank(options: Options) -> Row:
+    # Killing an MPS client in mid-kernel can take the other clients down with it. CUDA does without
+    # MPS when the pipe directory has no daemon.
+    ours = options.ours.with_env({mps.PIPES: str(options.out)})
+    with launch(options, [str(build.worker())], [(ours, 2)]) as (job,):
+        create_communicators([job])
+        job.ask(f"check all_reduce {MIB}")
+        job.ask(f"start all_reduce {256 * MIB} 100")
+        time.sleep(0.1)
+        victim = job.ranks.pop()
+        began = time.monotonic()
+        victim.process.kill()
+        job.timeout = DETECTION_SECONDS
+        error = job.ask("watch")[0]["error"]
+        seconds = time.monotonic() - began
+        job.timeout = options.timeout
+        if not error:
+            raise job.failure(
+                "the all-reduces ended with no error, though a rank was killed"
+            )
+        job.ask("abort")
+    print(f"killed rank: ncclCommGetAsyncError gave {error} after {seconds:.3f} s")
+    return {"fault": "kill", "nccl_error": error, "seconds": seconds}
+
+
+def holdings(job: Job) -> list[float]:
+    """Rank 0's descriptors and threads."""
+    process = Path("/proc", str(job.ranks[0].process.pid))
+    return [len(list((process / kind).iterdir())) for kind in ("fd", "task")]
+
+
+def abort_and_recreate(options: Options) -> Row:
+    interrupted = 0
+    held = []
+    with communicators(options, [(options.ours, 2)]) as (job,):
+        job.ask(f"check all_reduce {MIB}")
+        for round_number in range(options.aborts):
+            job.ask(f"start all_reduce {64 * MIB} 16")
+            time.sleep(
+                round_number % 10 / 1e3
+            )  # a different point in the transfer each time
+            interrupted += any(reply["interrupted"] for reply in job.ask("abort"))
+            held.append(holdings(job))
+            create_communicators([job])
+            job.ask(f"check all_reduce {4 * MIB + 1}")
+        if not interrupted:
+            raise job.failure("no abort found a collective in flight")
+    print(
+        f"{options.aborts} aborts, {interrupted} in mid-collective: each new communicator right; "
+        f"descriptors and threads {held[0]} after the first, {held[-1]} after the last"
+    )
+    return {
+        "fault": "abort",
+        "rounds": options.aborts,
+        "interrupted": interrupted,
+        "held_after_first": held[0],
+        "held_after_last": held[-1],
+    }
+
+
+def run(options: Options) -> Iterator[Row]:
+    yield kill_a_rank(options)
+    yield abort_and_recreate(options)
