@@ -1,10 +1,13 @@
 """A dead peer is reported, and an aborted communicator can be replaced."""
 
+import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from . import build, mps
+from .contenders import SOCKET, Contender
 from .job import Job, communicators, create_communicators, launch
 from .options import MIB, Options
 from .report import Row
@@ -43,10 +46,22 @@ def holdings(job: Job) -> list[float]:
     return [len(list((process / kind).iterdir())) for kind in ("fd", "task")]
 
 
+def reloadable(contender: Contender, out: Path) -> Contender:
+    """NCCL 2.27 to 2.29 forget the name of a plugin they unload, and reload the default one."""
+    folder = Path(tempfile.mkdtemp(prefix="plugin-", dir=out))
+    if contender.net != SOCKET.net:
+        (folder / "libnccl-net.so").symlink_to(contender.env["NCCL_NET_PLUGIN"])
+    others = (dict(os.environ) | contender.env).get("LD_LIBRARY_PATH")
+    return contender.with_env(
+        {"LD_LIBRARY_PATH": ":".join(filter(None, [str(folder), others]))}
+    )
+
+
 def abort_and_recreate(options: Options) -> Row:
     interrupted = 0
     held = []
-    with communicators(options, [(options.ours, 2)]) as (job,):
+    ours = reloadable(options.ours, options.out)
+    with communicators(options, [(ours, 2)]) as (job,):
         job.ask(f"check all_reduce {MIB}")
         for round_number in range(options.aborts):
             job.ask(f"start all_reduce {64 * MIB} 16")
