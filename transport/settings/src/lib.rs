@@ -1,0 +1,18 @@
+//! The `OFI_NCCL_*` environment variables.
+//!
+//! One table, in `table.rs`, gives the typed [`Settings`], their parser and `docs/settings.md`.
+#![forbid(unsafe_code)]
+
+mod no_effect;
+mod page;
+mod parse;
+mod table;
+mod values;
+
+pub use page::reference_page;
+pub use parse::{Error, Notice};
+pub use table::{MAX_RAILS, Settings, TcpLink};
+pub use table::{NvtxDimension, NvtxRangeFormat, Platform, ProgressModel, Protocol};
+pub use values::{SizeError, clean, parse_duration, parse_size};
+
+const PREFIX: &str = "OFI_NCCL_";
