@@ -132,10 +132,13 @@ impl Rendezvous {
         self.all_gather(&[]).map(drop)
     }
 
-    /// Fails, without waiting, if a peer has aborted or gone.
+    /// Fails, without waiting, if a peer has aborted or gone. Rank 0 passes an abort on.
     pub fn check(&mut self) -> Result<()> {
         let result = self.peers.iter_mut().try_for_each(Peer::check);
-        result.inspect_err(|error| self.abort(&error.to_string()))
+        if let (0, Err(Error::Aborted(cause))) = (self.rank, &result) {
+            self.abort(cause);
+        }
+        result
     }
 
     /// Makes the other ranks' current or next call fail with `cause`, as far as they can be told.
