@@ -85,7 +85,7 @@ settings! {
         ]).or_unset("connected for RDMA, connectionless for SENDRECV");
         /// Worker threads that carry large messages on tcp.
         lanes: Option<usize> = whole(0..=16).or_unset("from the cores and the ranks sharing them");
-        /// Use IPv6 addresses as well. Without this they serve only where there is no IPv4.
+        /// Prefer IPv6 addresses. Without this they serve only where there is no IPv4.
         use_ipv6_tcp: bool = switch().or("off");
         /// Interfaces to leave out, by exact name; empty leaves out none. The default list yields
         /// to `NCCL_SOCKET_IFNAME` and `FI_TCP_IFACE`.

@@ -1,0 +1,25 @@
+//! Reading sysfs, where any attribute may be missing or refuse to be read.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+pub fn read(dir: &Path, attribute: &str) -> Option<String> {
+    let text = fs::read_to_string(dir.join(attribute)).ok()?;
+    Some(text.trim().to_owned())
+}
+
+/// The paths in a directory, sorted.
+pub fn list(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+pub fn name(path: &Path) -> &str {
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
+}
