@@ -1,83 +1,46 @@
-//! Tracing for the plugin: each event is declared once and feeds every back end.
+//! Tracing for the plugin. The transport reports each event once, to a [`CommTrace`], which
+//! feeds whichever back ends are on: NVTX, LTTng, NCCL's profiler and the counters.
 
+mod comm;
 mod config;
+mod counters;
 pub mod log;
+mod lttng;
+mod nvtx;
+mod profiler;
+mod recorder;
+mod sampler;
+mod tracer;
 
+use std::io;
+use std::path::PathBuf;
+
+pub use comm::{CommTrace, Direction, Span};
 pub use config::{Config, Dimensions, Rail, RangeFormat};
-use nccl_net_sys::profiler::Callback;
+pub use nvtx::name_thread;
+pub use ofi_tracing_events::{Fields, Mark, Range};
+pub use tracer::Tracer;
 
+/// Why a back end that was asked for could not start.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Send,
-    Recv,
+pub enum Error {
+    #[error(
+        "cannot load the LTTng provider: {0}. Install lttng-ust, and {library} beside the plugin",
+        library = lttng::LIBRARY
+    )]
+    LttngLoad(String),
+    #[error(
+        "{library} lacks {0}: it is from another version, or was built without lttng-ust's headers",
+        library = lttng::LIBRARY
+    )]
+    LttngLacks(&'static str),
+    #[error("cannot write metrics in {0}: {1}")]
+    MetricsDir(PathBuf, io::Error),
+    #[error("the sampling period must be at least 1 ms")]
+    ShortPeriod,
+    #[error("cannot start the sampler's thread: {0}")]
+    Thread(io::Error),
 }
 
-/// `Flush` is a range: from `iflush` until it completes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Range {
-    Send,
-    Recv,
-    SendEager,
-    SendWriteSeg,
-    WriteCtrlStart,
-    Flush,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mark {
-    SendCtrlRecv,
-    RecvSegmentComplete,
-    EagerRecv,
-    Read,
-    PendingInsert,
-    PendingRemove,
-    Retry,
-    Stall,
-    Failover,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fields {
-    pub rail: u8,
-    pub bytes: u32,
-    pub seq: u32,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span(u64);
-
-#[derive(Debug)]
-pub struct Tracer(());
-
-impl Tracer {
-    pub fn start(_config: &Config, _devices: &[Vec<Rail>]) -> Result<Self, Error> {
-        Ok(Self(()))
-    }
-    pub fn add_device(&self, _rails: &[Rail]) {}
-    pub fn set_profiler(&self, _callback: impl Into<Option<Callback>>) {}
-    pub fn comm(&self, _device: usize, _direction: Direction, _peer: &str) -> CommTrace {
-        CommTrace(())
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct CommTrace(());
-
-impl CommTrace {
-    pub const fn disabled() -> Self {
-        Self(())
-    }
-    pub fn begin(&self, _range: Range, _fields: Fields) -> Span {
-        Span(0)
-    }
-    pub fn begin_request(&self, _range: Range, _fields: Fields, _phandle: usize) -> Span {
-        Span(0)
-    }
-    pub fn end(&self, _span: Span, _bytes: u32) {}
-    pub fn abandon(&self, _span: Span) {}
-    pub fn mark(&self, _mark: Mark, _fields: Fields) {}
-    pub fn close(&self) {}
-}
+/// Key and value pairs that say what an event or a sample is about.
+type Labels = Vec<(&'static str, String)>;
