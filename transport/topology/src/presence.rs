@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState},
+    hash::{BuildHasher, RandomState},
     io,
     net::Shutdown,
     os::{
@@ -41,7 +41,7 @@ impl Presence {
     }
 
     fn on(mask: &str, cores: usize) -> io::Result<Self> {
-        let mask = BuildHasherDefault::<DefaultHasher>::default().hash_one(mask);
+        let mask = crate::stable_hash(mask);
         let prefix = format!("ofi-nccl-{mask:016x}-");
         let id = RandomState::new().hash_one(process::id());
         let name = SocketAddr::from_abstract_name(format!("{prefix}{id:016x}"))?;

@@ -23,3 +23,9 @@ pub fn name(path: &Path) -> &str {
         .and_then(|name| name.to_str())
         .unwrap_or_default()
 }
+
+/// Reads `0x10de`, or a GUID's `0123:4567:89ab:cdef`.
+pub fn read_hex(dir: &Path, attribute: &str) -> Option<u64> {
+    let digits = read(dir, attribute)?.replace(':', "");
+    u64::from_str_radix(digits.trim_start_matches("0x"), 16).ok()
+}
