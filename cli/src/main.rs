@@ -2,6 +2,7 @@
 
 mod bench;
 mod library;
+mod report;
 
 use std::process::ExitCode;
 
@@ -15,12 +16,15 @@ enum Command {
     Bench(Box<bench::Args>),
     #[command(name = bench::RANK_COMMAND, hide = true)]
     BenchRank,
+    /// Name the slow rail or peer in traces from nsys
+    Report(report::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(args) => bench::run(&args),
         Command::BenchRank => bench::run_rank(),
+        Command::Report(args) => report::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -3,6 +3,7 @@
 mod bench;
 mod host;
 mod launchers;
+mod report;
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
