@@ -1,0 +1,20 @@
+//! A libfabric provider that is as demanding as EFA, Slingshot and InfiniBand, over shared memory.
+//!
+//! `abi` turns libfabric's C calls into calls on `model`, which checks them and moves packets over
+//! `wire`. Tests use [`harness`] to load the provider and read what it saw.
+
+mod abi;
+mod cuda;
+mod faults;
+pub mod harness;
+mod memory;
+mod model;
+mod personality;
+mod record;
+mod rules;
+mod settings;
+mod wire;
+
+/// A positive libfabric error number.
+type Errno = std::ffi::c_int;
+type Outcome<T = ()> = Result<T, Errno>;

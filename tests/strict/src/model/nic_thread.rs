@@ -1,0 +1,54 @@
+//! One sleepy thread a process stands in for the cards, which work while nobody polls: writes land,
+//! reads are answered and posted operations leave. It lives while any domain is open.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::domain::Domain;
+
+const BUSY_PAUSE: Duration = Duration::from_micros(50);
+const IDLE_PAUSE: Duration = Duration::from_millis(4);
+
+type Shared = Arc<Mutex<Domain>>;
+
+static DOMAINS: Mutex<Vec<Shared>> = Mutex::new(Vec::new());
+/// Dropping the sender stops the thread.
+static THREAD: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>> = Mutex::new(None);
+
+pub fn attach(domain: &Shared) {
+    let mut thread = THREAD.lock().unwrap();
+    DOMAINS.lock().unwrap().push(domain.clone());
+    thread.get_or_insert_with(|| {
+        let (stop, stopped) = mpsc::channel();
+        let spawned = std::thread::Builder::new()
+            .name("strict-nic".into())
+            .spawn(move || run(&stopped));
+        (stop, spawned.expect("cannot start the NIC thread"))
+    });
+}
+
+pub fn detach(domain: &Shared) {
+    let mut thread = THREAD.lock().unwrap();
+    let mut domains = DOMAINS.lock().unwrap();
+    domains.retain(|other| !Arc::ptr_eq(other, domain));
+    if let Some((stop, handle)) = thread.take_if(|_| domains.is_empty()) {
+        drop((domains, stop));
+        handle.join().expect("the NIC thread panicked");
+    }
+}
+
+fn run(stopped: &mpsc::Receiver<()>) {
+    let mut pause = IDLE_PAUSE;
+    while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        let domains = DOMAINS.lock().unwrap();
+        let unattended = domains.iter().filter_map(|domain| domain.try_lock().ok());
+        let moved = unattended.fold(false, |moved, mut domain| moved | domain.tend());
+        pause = if moved {
+            BUSY_PAUSE
+        } else {
+            IDLE_PAUSE.min(pause * 2)
+        };
+    }
+}
