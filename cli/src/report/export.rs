@@ -21,7 +21,7 @@ const DOMAIN_CREATE: i64 = 75;
 /// `globalTid` packs the process id above a 24-bit thread id.
 const EVENTS_OF_TWO_TYPES: &str = "
     SELECT eventType, globalTid >> 24 & 0xffffff, ifnull(domainId, 0), ifnull(category, 0),
-           coalesce(text, value, ''), start, end, ifnull(uint64Value, 0), endGlobalTid
+           coalesce(text, value, ''), start, end, ifnull(uint64Value, 0)
     FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id
     WHERE eventType IN (?1, ?2) AND globalTid IS NOT NULL";
 
@@ -68,6 +68,8 @@ struct Export {
     host: String,
     /// When the capture began.
     epoch: i64,
+    /// How long it ran. nsys ends the ranges that are still open there.
+    duration: i64,
     /// The names of the domains to read, by process and id.
     domains: HashMap<(i64, i64), String>,
     categories: HashMap<Track, String>,
@@ -84,9 +86,11 @@ impl Export {
         let host = "SELECT value FROM TARGET_INFO_SYSTEM_ENV WHERE name = 'Hostname'";
         let host = database.query_row(host, [], |row| row.get(0)).optional()?;
         let epoch = "SELECT utcEpochNs FROM TARGET_INFO_SESSION_START_TIME";
+        let duration = "SELECT max(duration) FROM ANALYSIS_DETAILS";
         let mut export = Self {
             host: host.unwrap_or_else(|| "unknown".to_owned()),
             epoch: database.query_row(epoch, [], |row| row.get(0))?,
+            duration: database.query_row(duration, [], |row| row.get(0))?,
             domains: HashMap::new(),
             categories: HashMap::new(),
         };
@@ -146,7 +150,7 @@ impl Export {
                         start,
                         end: end.map_or(start, |end| self.epoch.saturating_add(end).max(start)),
                         payload,
-                        finished: !is_range || row.get::<_, Option<i64>>(8)?.is_some(),
+                        finished: !is_range || end.is_some_and(|end| end < self.duration),
                     });
                     count += 1;
                 }

@@ -32,8 +32,9 @@ impl Export {
             CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value TEXT);
             CREATE TABLE TARGET_INFO_SYSTEM_ENV (name TEXT, value TEXT);
             CREATE TABLE TARGET_INFO_SESSION_START_TIME AS SELECT 1700000000000000000 AS utcEpochNs;
+            CREATE TABLE ANALYSIS_DETAILS AS SELECT 5000000000 AS duration;
             CREATE TABLE NVTX_EVENTS (eventType, domainId, category, text, start, end, uint64Value,
-                globalTid DEFAULT 0x7000007, endGlobalTid DEFAULT 0x7000007, textId)";
+                globalTid DEFAULT 0x7000007, textId)";
         database.execute_batch(schema).unwrap();
         let insert = "INSERT INTO TARGET_INFO_SYSTEM_ENV VALUES ('Hostname', ?1)";
         database.execute(insert, [host]).unwrap();
@@ -196,6 +197,19 @@ fn a_failover_is_named_and_abandoned_bytes_are_not_counted() {
     let text = assert_verdict(&[&export.path()], verdict);
     assert!(
         text.contains("(eth1) on a 20.0 MB 0 B 500 MB/s 500 MB/s "),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_stripe_that_outlasts_the_capture_moved_nothing() {
+    let mut export = Export::new("a");
+    let track = export.track(0, "b:1");
+    export.add(60, track, "Send_write_seg", (4000 * MS, 4500 * MS), MB);
+    export.add(60, track, "Send_write_seg", (4500 * MS, 5000 * MS), MB);
+    let text = report(&[&export.path()]);
+    assert!(
+        text.contains("(eth0) on a 1.00 MB 0 B 1.00 MB/s 1.00 MB/s "),
         "{text}"
     );
 }
