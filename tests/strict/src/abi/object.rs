@@ -146,7 +146,10 @@ impl Handle {
             return work();
         };
         if in_call.swap(true, Acquire) {
-            Rule::Threading.broken(FI_EBUSY, format_args!("two threads are in calls that the threading model tells the caller to serialise"));
+            Rule::Threading.broken(
+                FI_EBUSY,
+                format_args!("two threads are in calls that must be serialised"),
+            );
             return work();
         }
         let result = work();

@@ -64,7 +64,10 @@ impl Side {
     fn count_poll(&mut self) {
         self.holding = self.holding.map(|polls| polls + 1);
         if self.holding == Some(FORGOTTEN_AFTER) {
-            Rule::More.broken(FI_EINVAL, format_args!("the caller keeps polling, but no operation followed the last one flagged FI_MORE"));
+            Rule::More.broken(
+                FI_EINVAL,
+                format_args!("no operation followed one flagged FI_MORE"),
+            );
         }
     }
 }
@@ -91,7 +94,7 @@ impl Endpoint {
             !(consumes_receives && settings().unsolicited_write),
             RxCqData,
             FI_EINVAL,
-            "FI_RX_CQ_DATA was offered to a device that works without it, so each immediate would use up a receive"
+            "FI_RX_CQ_DATA was offered to a device that works without it"
         );
         let inbox = Inbox::create().map_err(|error| error.raw_os_error().unwrap_or(FI_EIO))?;
         record!(

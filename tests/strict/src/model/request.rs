@@ -80,6 +80,19 @@ impl Request {
             }
     }
 
+    fn record(&self, nic: usize, place: Place, flags: u64) {
+        record!(
+            self.verb.name(),
+            "nic={nic} len={} memory={place} tagged={} immediate={} inject={} more={} \
+             flags={flags:#x}",
+            self.len(),
+            self.tag.is_some(),
+            self.immediate.is_some(),
+            flags & FI_INJECT != 0,
+            flags & FI_MORE != 0
+        );
+    }
+
     fn flags(&self, side: &Side) -> u64 {
         match self.form {
             Form::Plain => side.default_flags,
@@ -100,7 +113,7 @@ impl Endpoint {
             } else {
                 self.post_transmit(request, flags, buffer, resources)?;
             }
-            record!(request.verb.name(), "nic={} len={} memory={place} tagged={} immediate={} inject={} more={} flags={flags:#x}", resources.profile.nic, request.len(), request.tag.is_some(), request.immediate.is_some(), flags & FI_INJECT != 0, flags & FI_MORE != 0);
+            request.record(resources.profile.nic, place, flags);
             Ok(())
         });
         // A refused call rings the doorbell too, as fi_msg(3) promises.

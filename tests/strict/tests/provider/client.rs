@@ -334,9 +334,11 @@ impl Node {
     }
 
     pub fn writedata(&self, from: Memory, to: Memory, data: u64) -> Result<(), c_int> {
-        check(
-            call!(self.ep, rma->writedata(from.address, from.len, from.desc, data, 0, to.remote, to.key, context())),
-        )
+        let Memory {
+            address, len, desc, ..
+        } = from;
+        let (remote, key) = (to.remote, to.key);
+        check(call!(self.ep, rma->writedata(address, len, desc, data, 0, remote, key, context())))
     }
 
     pub fn read(&self, into: Memory, from: Memory) -> Result<(), c_int> {
