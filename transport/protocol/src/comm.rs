@@ -1,0 +1,286 @@
+//! A comm: one direction of messages between two ranks, and the ways in which it ends.
+
+use std::collections::VecDeque;
+
+use ofi_tracing::CommTrace;
+
+use crate::arena::{Arena, ReceiveId, SendId};
+use crate::receive::Early;
+use crate::send::Granted;
+use crate::wire::{Close, Header};
+use crate::{CommId, Error, FIRST_COUNT, Io, Node, PeerId};
+
+pub(crate) struct Comm {
+    pub owner: u64,
+    pub peer: PeerId,
+    /// The peer's id for the other end, zero until it accepts.
+    pub remote: CommId,
+    pub trace: CommTrace,
+    pub failure: Option<Error>,
+    /// Sorted by tag.
+    streams: Vec<Stream>,
+
+    /// Sending: unfinished messages, and grants that came before their message.
+    pub sends: VecDeque<SendId>,
+    pub grants: VecDeque<Granted>,
+
+    /// Receiving: unfinished buffers, and how many messages wait here for a grant.
+    pub receives: VecDeque<(Name, ReceiveId)>,
+    pub early_asks: usize,
+}
+
+/// The n-th send with a tag goes to the n-th receive buffer with that tag. That is NCCL's rule
+/// (the tag picks a buffer in the oldest group) in a form that a sender can follow blind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Name {
+    pub tag: i32,
+    pub index: u32,
+}
+
+/// A comm's messages with one tag.
+pub(crate) struct Stream {
+    tag: i32,
+    /// The index of the next send, or of the next receive buffer.
+    pub next: u32,
+    /// Messages that came before their receives.
+    pub early: VecDeque<Early>,
+}
+
+impl Stream {
+    #[inline]
+    pub fn take_name(&mut self) -> Name {
+        let index = self.next;
+        self.next = index.wrapping_add(1);
+        Name {
+            tag: self.tag,
+            index,
+        }
+    }
+}
+
+impl Comm {
+    pub fn new(owner: u64, peer: PeerId) -> Self {
+        Self {
+            owner,
+            peer,
+            remote: CommId::default(),
+            trace: CommTrace::disabled(),
+            failure: None,
+            streams: Vec::new(),
+            sends: VecDeque::new(),
+            grants: VecDeque::new(),
+            receives: VecDeque::new(),
+            early_asks: 0,
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.remote != CommId::default()
+    }
+
+    #[inline]
+    pub fn stream(&mut self, tag: i32) -> &mut Stream {
+        let position = if self.streams.first().is_some_and(|first| first.tag == tag) {
+            0
+        } else {
+            self.find_or_add_stream(tag)
+        };
+        &mut self.streams[position]
+    }
+
+    fn find_or_add_stream(&mut self, tag: i32) -> usize {
+        self.streams
+            .binary_search_by_key(&tag, |stream| stream.tag)
+            .unwrap_or_else(|position| {
+                self.streams.insert(
+                    position,
+                    Stream {
+                        tag,
+                        next: FIRST_COUNT,
+                        early: VecDeque::new(),
+                    },
+                );
+                position
+            })
+    }
+}
+
+impl Arena<CommId, Comm> {
+    /// The comm that a record from `peer` names. Records for ended comms are normal, and dropped.
+    #[inline]
+    pub fn addressed(&mut self, peer: PeerId, id: CommId) -> Option<&mut Comm> {
+        self.get_mut(id)
+            .filter(|comm| comm.peer == peer && comm.failure.is_none())
+    }
+}
+
+/// Takes the first match out of a queue whose front usually is one.
+#[inline]
+pub(crate) fn take_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
+    if wanted(queue.front()?) {
+        return queue.pop_front();
+    }
+    queue.remove(queue.iter().position(wanted)?)
+}
+
+impl<I: Io> Node<I> {
+    /// Why the comm's requests fail. A closed comm counts as aborted.
+    pub fn failure(&self, id: CommId) -> Option<Error> {
+        self.comms
+            .get(id)
+            .map_or(Some(Error::Aborted), |comm| comm.failure.clone())
+    }
+
+    pub fn trace(&self, id: CommId) -> CommTrace {
+        self.comms[id].trace.clone()
+    }
+
+    /// Once this returns, nothing that the comm started touches `region`. If a request still
+    /// uses it, the comm is aborted.
+    pub fn release(&mut self, id: CommId, region: u32) {
+        let Some(comm) = self.comms.get(id) else {
+            return;
+        };
+        if comm
+            .sends
+            .iter()
+            .any(|&send| self.sends[send].buffer.region == region)
+            || comm
+                .receives
+                .iter()
+                .any(|&(_, receive)| self.receives[receive].buffer.region == region)
+        {
+            self.abort(id, Error::Aborted);
+        }
+        self.fence_reads(id, Some(region));
+    }
+
+    /// Once this returns, nothing that the comm started touches the caller's memory or requests.
+    /// Returns the peer to `linger` over.
+    pub fn close(&mut self, id: CommId) -> Option<PeerId> {
+        self.comms.get(id)?;
+        self.abort(id, Error::Aborted);
+        self.fence_reads(id, None);
+        let comm = self.comms.remove(id)?;
+        comm.trace.close();
+        let peer = self.peers.get_mut(comm.peer)?;
+        for early in comm
+            .streams
+            .iter()
+            .flat_map(|stream| &stream.early)
+            .filter(|early| early.bytes.is_some())
+        {
+            peer.credit.consume(early.size);
+        }
+        Some(comm.peer)
+    }
+
+    /// Fails the comm, and tells the peer.
+    pub(crate) fn abort(&mut self, id: CommId, error: Error) {
+        let comm = &self.comms[id];
+        if comm.failure.is_none() && comm.is_connected() {
+            let mut close = Close::new(comm.remote, Close::CLOSED);
+            close.quiet = comm
+                .sends
+                .iter()
+                .all(|&send| !self.sends[send].is_striped())
+                .into();
+            if let Error::Oversize { size, capacity, .. } = error {
+                (close.reason, close.size, close.capacity) = (Close::OVERSIZE, size, capacity);
+            }
+            self.tell(comm.peer, close, &[]);
+        }
+        self.fail_comm(id, error);
+    }
+
+    #[cold]
+    pub(crate) fn abort_oversize(&mut self, id: CommId, size: u32, capacity: u32) {
+        let peer = self.peers[self.comms[id].peer].name.clone();
+        self.abort(
+            id,
+            Error::Oversize {
+                peer,
+                size,
+                capacity,
+            },
+        );
+    }
+
+    pub(crate) fn on_close(&mut self, peer: PeerId, close: Close) {
+        if self.comms.addressed(peer, close.comm).is_none() {
+            return;
+        }
+        let peer = self.peers[peer].name.clone();
+        let error = match close.reason {
+            Close::NOT_LISTENING => Error::NotListening { peer },
+            Close::OVERSIZE => Error::Oversize {
+                peer,
+                size: close.size,
+                capacity: close.capacity,
+            },
+            _ => Error::Closed { peer },
+        };
+        if close.quiet != 0 {
+            self.drop_receives(close.comm);
+        }
+        self.fail_comm(close.comm, error);
+    }
+
+    /// Fails every unfinished request. Messages that arrived early can still be received.
+    pub(crate) fn fail_comm(&mut self, id: CommId, error: Error) {
+        let comm = &mut self.comms[id];
+        if comm.failure.is_some() {
+            return;
+        }
+        comm.failure = Some(error);
+        if comm
+            .receives
+            .iter()
+            .any(|&(_, receive)| self.receives[receive].is_exposed())
+        {
+            let peer = comm.peer;
+            self.fence_all_inbound(peer, true);
+        }
+        self.drop_receives(id);
+        self.drop_sends(id);
+    }
+
+    /// Whether to go on polling for the peer's sake: it has yet to acknowledge something that its
+    /// requests need, and has not been silent for `Config::linger`.
+    pub fn linger(&mut self, id: PeerId) -> bool {
+        let Some(peer) = self
+            .peers
+            .get_mut(id)
+            .filter(|peer| peer.last_vital.is_some())
+        else {
+            return false;
+        };
+        let now = self.io.now();
+        if let (None, Some(primary)) = (peer.lingering_since, peer.primary) {
+            // Its echo carries the acknowledgement.
+            peer.routes[primary].owed.probe = true;
+            peer.routes_owe = true;
+            peer.schedule(&mut self.unflushed);
+        }
+        now - *peer.lingering_since.get_or_insert(now) < self.config.linger
+    }
+
+    pub fn peers(&self) -> Vec<PeerId> {
+        self.peers.ids_where(|_| true)
+    }
+
+    /// Tells peers that this node is about to go, so that they need not find out.
+    pub fn bid_farewell(&mut self) {
+        for id in self.peers() {
+            let peer = &self.peers[id];
+            if peer.last_vital.is_none() {
+                self.send_header(id, Header::FAREWELL);
+            } else {
+                tracing::warn!(
+                    "peer {} did not acknowledge our last messages within OFI_NCCL_LINGER; they may be lost",
+                    peer.name
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The receiver's side of large messages: bulk links, the stripes that land, and fencing.
+//!
+//! A sender resends only after `Fenced`, and by then it has heard of every stripe that landed. So
+//! each stripe lands once, and never in a receive that is already done.
+
+use ofi_tracing::{Fields as Traced, Mark};
+
+use crate::arena::ReceiveId;
+use crate::error::Violation;
+use crate::node::Link;
+use crate::outbound::MAX_LINKS;
+use crate::wire::{Arrived, Fence, Fenced, Greeting, Immediate, Landed, Offer, Open, Size, Tagged};
+use crate::{Address, Io, LinkId, MAX_RAILS, Node, PeerId, Post, Purpose};
+
+pub(crate) struct Inbound {
+    peer: PeerId,
+    /// The sender's id for the link.
+    outbound: LinkId,
+    called: bool,
+    closing: bool,
+}
+
+impl<I: Io> Node<I> {
+    fn inbound_of(&self, peer: PeerId, wanted: impl Fn(&Inbound) -> bool) -> Vec<LinkId> {
+        self.links.ids_where(
+            |link| matches!(link, Link::Inbound(link) if link.peer == peer && wanted(link)),
+        )
+    }
+
+    pub(crate) fn on_open(
+        &mut self,
+        peer: PeerId,
+        open: Open,
+        address: &[u8],
+    ) -> Result<(), Violation> {
+        let address = Address::try_from(address).map_err(|_| Violation("an overlong address"))?;
+        if open.rail as usize >= self.config.addresses.len()
+            || self.inbound_of(peer, |link| !link.closing).len() > 2 * MAX_LINKS
+        {
+            return Err(Violation("a request for a link that cannot exist"));
+        }
+        let outbound = open.outbound;
+        let inbound = self.links.insert(Link::Inbound(Inbound {
+            peer,
+            outbound,
+            called: false,
+            closing: false,
+        }));
+        match self.io.open(inbound, open.rail as u8, Purpose::Inbound) {
+            Ok(ours) => {
+                if !self.config.connected {
+                    self.io.dial(inbound, &address, &[]);
+                }
+                if self.config.keys_expire {
+                    for receive in self.receives.ids_where(|receive| {
+                        receive.is_exposed() && self.comms[receive.comm].peer == peer
+                    }) {
+                        self.grant(receive);
+                    }
+                }
+                self.tell(peer, Offer { outbound, inbound }, &ours);
+            }
+            Err(fault) => {
+                tracing::debug!(
+                    "cannot open a link for peer {} on rail {}: {fault}",
+                    self.peers[peer].name,
+                    open.rail
+                );
+                self.links.remove(inbound);
+                self.tell(peer, Fenced { outbound }, &[]);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_bulk_call(&mut self, greeting: &Greeting, caller: I::Caller) {
+        if let Some(Link::Inbound(inbound)) = self.links.get_mut(greeting.link)
+            && self
+                .peers
+                .get(inbound.peer)
+                .is_some_and(|peer| peer.secret == greeting.known_secret)
+            && !inbound.closing
+            && !std::mem::replace(&mut inbound.called, true)
+        {
+            self.io.accept(greeting.link, caller);
+        }
+    }
+
+    /// A stripe has landed through `rail`. Bits of `immediate` that the fabric does not carry are zero.
+    pub fn on_landed(&mut self, rail: u8, immediate: u64) {
+        let (stripe, size) = (Immediate(immediate as u32), (immediate >> 32) as u32);
+        let Some(id) = self
+            .receives
+            .occupant(stripe.0)
+            .filter(|&id| stripe.names(id))
+        else {
+            return;
+        };
+        let receive = &mut self.receives[id];
+        if !receive.is_exposed() || size > receive.capacity {
+            return;
+        }
+        if size > 0 || stripe.is_full() {
+            receive
+                .size
+                .get_or_insert(if size > 0 { size } else { receive.capacity });
+        }
+        self.land(id, stripe, rail);
+    }
+
+    fn land(&mut self, id: ReceiveId, stripe: Immediate, rail: u8) {
+        let receive = &mut self.receives[id];
+        receive.stripes = stripe.all_stripes();
+        receive.landed |= 1 << stripe.index();
+        receive.rails |= 1 << rail;
+        let comm = &self.comms[receive.comm];
+        let bytes = receive.size.unwrap_or(0) / receive.stripes.count_ones();
+        comm.trace.mark(
+            Mark::RecvSegmentComplete,
+            Traced {
+                rail,
+                bytes,
+                seq: receive.name.index,
+            },
+        );
+        let peer = comm.peer;
+        self.peers[peer].watch.landed_on |= 1 << rail;
+        self.tell_for_sure(
+            peer,
+            Arrived {
+                comm: comm.remote,
+                receive: id,
+                stripe: stripe.index() as u32,
+            },
+        );
+        self.finish_if_whole(id);
+    }
+
+    fn finish_if_whole(&mut self, id: ReceiveId) {
+        let receive = &self.receives[id];
+        if let Some(size) = receive
+            .size
+            .filter(|_| receive.landed != 0 && receive.landed == receive.stripes)
+        {
+            self.finish_receive(id, size);
+        }
+    }
+
+    pub(crate) fn on_size(&mut self, peer: PeerId, record: Size) -> Result<(), Violation> {
+        if self
+            .learn_size(peer, record.comm, record.receive, record.size)?
+            .is_some()
+        {
+            self.finish_if_whole(record.receive);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_landed_record(
+        &mut self,
+        peer: PeerId,
+        record: Landed,
+    ) -> Result<(), Violation> {
+        if record.rail as usize >= self.config.addresses.len().min(MAX_RAILS) {
+            return Err(Violation("a stripe on a rail that does not exist"));
+        }
+        if self
+            .learn_size(peer, record.comm, record.receive, record.size)?
+            .is_some()
+        {
+            self.land(record.receive, record.stripe, record.rail as u8);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_tagged(&mut self, peer: PeerId, tagged: Tagged) -> Result<(), Violation> {
+        let Some(receive) = self.learn_size(peer, tagged.comm, tagged.receive, tagged.size)? else {
+            return Ok(());
+        };
+        let inside = tagged
+            .offset
+            .checked_add(tagged.len)
+            .is_some_and(|end| tagged.len > 0 && end <= tagged.size);
+        if !inside || !receive.is_exposed() || !tagged.stripe.names(tagged.receive) {
+            return Err(Violation("a stripe outside its message"));
+        }
+        self.peers[peer].to_expect.push_back(tagged);
+        self.expect_waiting(peer);
+        Ok(())
+    }
+
+    /// Posts the tagged receives for announced stripes.
+    pub(crate) fn expect_waiting(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        while let Some(&tagged) = peer.to_expect.front() {
+            // If the link is fenced, the stripe will be announced again.
+            if let Some(Link::Inbound(link)) = self.links.get(tagged.link)
+                && link.peer == id
+                && !link.closing
+                && let Some(receive) = self.receives.get(tagged.receive)
+                && self.io.expect(
+                    tagged.link,
+                    receive.buffer.at(tagged.offset),
+                    tagged.len,
+                    tagged.tag,
+                    tagged.stripe.0,
+                ) == Post::Busy
+            {
+                return peer.schedule(&mut self.unflushed);
+            }
+            peer.to_expect.pop_front();
+        }
+    }
+
+    pub(crate) fn on_fence(&mut self, peer: PeerId, fence: Fence) {
+        // For a link that is not here, `Fenced` is already on its way.
+        for link in self.inbound_of(peer, |link| link.outbound == fence.outbound) {
+            self.fence_inbound(link);
+        }
+    }
+
+    pub(crate) fn fence_inbound(&mut self, id: LinkId) {
+        let Link::Inbound(Inbound { peer, .. }) = self.links[id] else {
+            return;
+        };
+        let exposed = self
+            .receives
+            .iter()
+            .any(|(_, receive)| receive.is_exposed() && self.comms[receive.comm].peer == peer);
+        self.close_inbound(id, exposed);
+    }
+
+    /// `exposed` says that a stripe from the peer would find somewhere to land.
+    pub(crate) fn fence_all_inbound(&mut self, peer: PeerId, exposed: bool) {
+        for link in self.inbound_of(peer, |_| true) {
+            self.close_inbound(link, exposed);
+        }
+    }
+
+    fn close_inbound(&mut self, id: LinkId, exposed: bool) {
+        if let Link::Inbound(inbound) = &mut self.links[id]
+            && !std::mem::replace(&mut inbound.closing, true)
+        {
+            self.io.close(id, exposed);
+        }
+    }
+
+    pub fn on_link_closed(&mut self, id: LinkId) {
+        if let Some(&Link::Inbound(Inbound { peer, outbound, .. })) = self.links.get(id) {
+            self.links.remove(id);
+            self.tell(peer, Fenced { outbound }, &[]);
+        }
+    }
+}

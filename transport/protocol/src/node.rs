@@ -1,0 +1,111 @@
+//! The node's tables, and the events that concern a link of any purpose.
+
+use std::collections::HashMap;
+
+use crate::arena::{Arena, ReceiveId, SendId};
+use crate::comm::Comm;
+use crate::inbound::Inbound;
+use crate::outbound::Outbound;
+use crate::peer::Peer;
+use crate::receive::Receive;
+use crate::send::Send;
+use crate::setup::Listener;
+use crate::stripe::Stripe;
+use crate::wire::Fields;
+use crate::{CommId, Config, Fault, Io, LinkId, ListenerId, PeerId, StripeId};
+
+pub struct Node<I: Io> {
+    pub io: I,
+    pub(crate) config: Config,
+    pub(crate) token: u64,
+    pub(crate) incarnations: u32,
+    /// Counts calls of `tick`. Deadlines are in ticks, so time spent stopped is not held against peers.
+    pub(crate) ticks: u32,
+    /// Counts calls of `flush`.
+    pub(crate) round: u32,
+
+    pub(crate) peers: Arena<PeerId, Peer<I::Frame>>,
+    pub(crate) peer_by_token: HashMap<u64, PeerId>,
+    /// Peers that `flush` has work for.
+    pub(crate) unflushed: Vec<PeerId>,
+    pub(crate) links: Arena<LinkId, Link>,
+
+    pub(crate) listeners: Arena<ListenerId, Listener>,
+    /// Connections under way, by the token and listener in their handle.
+    pub(crate) connecting: HashMap<(u64, ListenerId), CommId>,
+    pub(crate) comms: Arena<CommId, Comm>,
+
+    pub(crate) sends: Arena<SendId, Send>,
+    pub(crate) receives: Arena<ReceiveId, Receive>,
+    pub(crate) stripes: Arena<StripeId, Stripe>,
+    /// Buffers for eager messages that arrive before their receives.
+    pub(crate) spare_buffers: Vec<Vec<u8>>,
+}
+
+pub(crate) enum Link {
+    Control { peer: PeerId, route: usize },
+    Outbound(Outbound),
+    Inbound(Inbound),
+}
+
+impl<I: Io> Node<I> {
+    pub fn new(config: Config, mut io: I) -> Self {
+        Self {
+            token: io.random(),
+            io,
+            config,
+            incarnations: 0,
+            ticks: 0,
+            round: 1,
+            peers: Arena::default(),
+            peer_by_token: HashMap::new(),
+            unflushed: Vec::new(),
+            links: Arena::default(),
+            listeners: Arena::default(),
+            connecting: HashMap::new(),
+            comms: Arena::default(),
+            sends: Arena::default(),
+            receives: Arena::default(),
+            stripes: Arena::default(),
+            spare_buffers: Vec::new(),
+        }
+    }
+
+    pub fn on_link_up(&mut self, id: LinkId) {
+        match self.links.get(id) {
+            Some(&Link::Control { peer, route }) => self.on_control_up(id, peer, route),
+            Some(Link::Outbound(_)) => self.on_outbound_up(id),
+            Some(Link::Inbound(_)) | None => {}
+        }
+    }
+
+    pub fn on_link_down(&mut self, id: LinkId, fault: Fault) {
+        match self.links.get(id) {
+            Some(&Link::Control { peer, route }) => self.on_control_down(id, peer, route, fault),
+            Some(Link::Outbound(_)) => self.abandon_outbound(id, fault),
+            Some(Link::Inbound(_)) => self.fence_inbound(id),
+            None => {}
+        }
+    }
+
+    /// Queues a record for the next `flush`, unless the peer is gone.
+    #[inline]
+    pub(crate) fn tell<R: Fields>(&mut self, id: PeerId, record: R, payload: &[u8]) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.outbox
+                .push(&mut self.io, record, payload.len())
+                .copy_from_slice(payload);
+            peer.schedule(&mut self.unflushed);
+        }
+    }
+
+    /// Like `tell`, for a record without which the peer's request would never finish.
+    #[inline]
+    pub(crate) fn tell_for_sure<R: Fields>(&mut self, id: PeerId, record: R) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.outbox.push(&mut self.io, record, 0);
+            peer.last_vital = Some(peer.outbox.newest());
+            peer.schedule(&mut self.unflushed);
+        }
+    }
+}

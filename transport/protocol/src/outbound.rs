@@ -1,0 +1,291 @@
+//! Bulk links at the sender: opened on first need, abandoned on failure, retired once fenced.
+
+use arrayvec::ArrayVec;
+
+use crate::error::Violation;
+use crate::node::Link;
+use crate::plan::Choice;
+use crate::wire::{Fence, Fenced, Greeting, Offer, Open};
+use crate::{Address, CommId, Fault, Io, LinkId, Node, PeerId, Purpose};
+
+/// Outbound links to one peer.
+pub(crate) const MAX_LINKS: usize = 32;
+/// Transfers that may share a doorbell.
+const MAX_BATCH: u8 = 4;
+
+pub(crate) struct Outbound {
+    pub peer: PeerId,
+    pub route: usize,
+    /// The receiver's id for the link.
+    pub inbound: LinkId,
+    phase: Phase,
+    /// The local end is open.
+    open: bool,
+    /// Bytes that have not arrived.
+    pub queued: u64,
+    /// Transfers that the fabric has not completed.
+    posted: u32,
+    batched: u8,
+    next_tag: u64,
+    /// The tick at which it last got somewhere.
+    pub progressed: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Opening,
+    Up,
+    /// Its stripes are in doubt until the receiver has fenced it.
+    Abandoned,
+    /// Kept only because the fabric has not given all its transfers back.
+    Retired,
+}
+
+impl Outbound {
+    pub fn is_up(&self) -> bool {
+        self.phase == Phase::Up
+    }
+
+    /// Takes on a stripe, and returns a tag for it.
+    pub fn take(&mut self, len: u32, tick: u32) -> u64 {
+        if self.queued == 0 {
+            self.progressed = tick;
+        }
+        self.queued += u64::from(len);
+        self.next_tag = self.next_tag.wrapping_add(1);
+        self.next_tag
+    }
+
+    pub fn relieve(&mut self, len: u32, tick: u32) {
+        self.queued -= u64::from(len);
+        self.progressed = tick;
+    }
+
+    pub fn may_batch(&self) -> bool {
+        self.batched + 1 < MAX_BATCH
+    }
+
+    pub fn note_posted(&mut self, more: bool) {
+        self.posted += 1;
+        self.batched = if more { self.batched + 1 } else { 0 };
+    }
+}
+
+impl Link {
+    pub fn outbound(&mut self) -> &mut Outbound {
+        match self {
+            Link::Outbound(outbound) => outbound,
+            _ => unreachable!("stripes leave on outbound links"),
+        }
+    }
+}
+
+impl<I: Io> Node<I> {
+    pub(crate) fn outbound(&mut self, id: LinkId) -> Option<&mut Outbound> {
+        match self.links.get_mut(id)? {
+            Link::Outbound(outbound) => Some(outbound),
+            _ => None,
+        }
+    }
+
+    /// The links that can take a stripe now. Opens those that are missing.
+    #[inline]
+    pub(crate) fn usable_links(
+        &mut self,
+        id: PeerId,
+        choices: &mut ArrayVec<Choice<LinkId>, MAX_LINKS>,
+    ) {
+        if self.peers[id].wants_links {
+            self.open_links(id);
+        }
+        let peer = &self.peers[id];
+        for &link in &peer.outbound {
+            let outbound = self.links[link].outbound();
+            if outbound.is_up() {
+                // Every route has as many links, so a route's rate stands for each link's share.
+                choices.push(Choice {
+                    link,
+                    queued: outbound.queued as f32,
+                    rate: peer.routes[outbound.route].rate.get(),
+                });
+            }
+        }
+    }
+
+    #[cold]
+    fn open_links(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        peer.wants_links = false;
+        let routes = peer
+            .routes
+            .iter()
+            .filter(|route| route.was_up)
+            .count()
+            .max(1);
+        let each = self.io.parallelism().div_ceil(routes).max(1);
+        for route in 0..peer.routes.len() {
+            let peer = &self.peers[id];
+            let present = peer
+                .outbound
+                .iter()
+                .filter(|&&link| self.links[link].outbound().route == route)
+                .count();
+            if peer.routes[route].is_up() {
+                let room = MAX_LINKS - peer.outbound.len();
+                (present..each)
+                    .take(room)
+                    .for_each(|_| self.open_link(id, route));
+            }
+        }
+    }
+
+    fn open_link(&mut self, id: PeerId, route: usize) {
+        let outbound = self.links.insert(Link::Outbound(Outbound {
+            peer: id,
+            route,
+            inbound: LinkId::default(),
+            phase: Phase::Opening,
+            open: true,
+            queued: 0,
+            posted: 0,
+            batched: 0,
+            // Random, so that no two senders' tags meet and a stranger cannot guess one.
+            next_tag: self.io.random(),
+            progressed: self.ticks,
+        }));
+        let peer = &mut self.peers[id];
+        let (local, remote) = (peer.routes[route].local, peer.routes[route].remote);
+        match self.io.open(outbound, local, Purpose::Outbound) {
+            Ok(address) => {
+                peer.outbound.push(outbound);
+                self.tell(
+                    id,
+                    Open {
+                        outbound,
+                        rail: remote.into(),
+                    },
+                    &address,
+                );
+            }
+            Err(fault) => {
+                self.links.remove(outbound);
+                peer.watch.link_failed(self.ticks, fault);
+            }
+        }
+    }
+
+    pub(crate) fn on_offer(
+        &mut self,
+        id: PeerId,
+        offer: Offer,
+        address: &[u8],
+    ) -> Result<(), Violation> {
+        let address = Address::try_from(address).map_err(|_| Violation("an overlong address"))?;
+        let unanswered = |link: &&mut Outbound| {
+            link.peer == id && link.phase == Phase::Opening && link.inbound == LinkId::default()
+        };
+        if let Some(outbound) = self.outbound(offer.outbound).filter(unanswered) {
+            outbound.inbound = offer.inbound;
+            let greeting = Greeting {
+                link: offer.inbound,
+                ..self.peers[id].greeting(Greeting::CALL, self.token, 0)
+            };
+            self.io
+                .dial(offer.outbound, &address, &greeting.encode(&Address::new()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_outbound_up(&mut self, id: LinkId) {
+        let outbound = self.links[id].outbound();
+        if outbound.phase == Phase::Opening {
+            outbound.phase = Phase::Up;
+            self.peers[outbound.peer].schedule(&mut self.unflushed);
+        }
+    }
+
+    pub(crate) fn note_completion(&mut self, id: LinkId, result: Result<(), Fault>) {
+        let Some(outbound) = self.outbound(id) else {
+            return;
+        };
+        outbound.posted -= 1;
+        if !outbound.is_up() {
+            self.close_outbound(id, false);
+        } else if let Err(fault) = result {
+            self.abandon_outbound(id, fault);
+        }
+    }
+
+    /// Stops using a link, and asks the receiver to fence it.
+    pub(crate) fn abandon_outbound(&mut self, id: LinkId, fault: Fault) {
+        if let Some(peer) = self.withdraw(id) {
+            self.peers[peer].watch.link_failed(self.ticks, fault);
+            self.tell(peer, Fence { outbound: id }, &[]);
+            self.close_outbound(id, false);
+        }
+    }
+
+    /// Takes a link out of service. Returns its peer if it was in service.
+    fn withdraw(&mut self, id: LinkId) -> Option<PeerId> {
+        let outbound = self
+            .outbound(id)
+            .filter(|link| matches!(link.phase, Phase::Opening | Phase::Up))?;
+        outbound.phase = Phase::Abandoned;
+        let (peer_id, route, queued) = (outbound.peer, outbound.route, outbound.queued);
+        let peer = &mut self.peers[peer_id];
+        peer.outbound.retain(|&other| other != id);
+        peer.routes[route].rate.lost(queued);
+        Some(peer_id)
+    }
+
+    pub(crate) fn on_fenced(&mut self, peer: PeerId, fenced: Fenced) {
+        let Some(outbound) = self
+            .outbound(fenced.outbound)
+            .filter(|link| link.peer == peer)
+        else {
+            return;
+        };
+        let (route, phase) = (outbound.route, outbound.phase);
+        if phase == Phase::Opening {
+            self.peers[peer].watch.link_failed(
+                self.ticks,
+                Fault::Other("the peer could not open its end".into()),
+            );
+        }
+        self.withdraw(fenced.outbound);
+        self.resend(peer, fenced.outbound, self.peers[peer].routes[route].local);
+        self.retire_outbound(fenced.outbound);
+    }
+
+    pub(crate) fn retire_outbound(&mut self, id: LinkId) {
+        self.links[id].outbound().phase = Phase::Retired;
+        self.close_outbound(id, false);
+    }
+
+    /// Closes the local end of a link that is out of service. Where that would disturb other
+    /// peers, it waits for the link's transfers to end, unless `fence` insists.
+    fn close_outbound(&mut self, id: LinkId, fence: bool) {
+        let outbound = self.links[id].outbound();
+        if outbound.open && (fence || self.config.connected || outbound.posted == 0) {
+            outbound.open = false;
+            self.io.close(id, outbound.posted > 0);
+        }
+        if !outbound.open && outbound.posted == 0 && outbound.phase == Phase::Retired {
+            self.links.remove(id);
+        }
+    }
+
+    /// Stops the fabric from reading what a comm sent from `region`, or from anywhere.
+    pub(crate) fn fence_reads(&mut self, comm: CommId, region: Option<u32>) {
+        let reading = self.stripes.ids_where(|stripe| {
+            stripe.posted
+                && stripe.comm == comm
+                && region.is_none_or(|region| region == stripe.source.region)
+        });
+        for stripe in reading {
+            let link = self.stripes[stripe].link;
+            self.abandon_outbound(link, Fault::Closed);
+            self.close_outbound(link, true);
+        }
+    }
+}

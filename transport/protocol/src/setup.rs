@@ -1,0 +1,178 @@
+//! Listening, connecting and accepting. A node answers a connection by itself, before `accept`.
+
+use std::collections::VecDeque;
+
+use ofi_tracing::Direction;
+
+use crate::comm::Comm;
+use crate::wire::{Accept, Close, Connect, HANDLE_SIZE, Handle};
+use crate::{CommId, Error, Io, ListenerId, Node, PeerId};
+
+pub(crate) struct Listener {
+    owner: u64,
+    arrived: VecDeque<CommId>,
+    /// The tick of the first `accept` that found nobody.
+    pub waiting_since: Option<u32>,
+    pub expired: bool,
+}
+
+impl<I: Io> Node<I> {
+    /// `owner` lets `close_owned` find what the caller leaves half finished.
+    pub fn listen(&mut self, owner: u64) -> Result<(ListenerId, [u8; HANDLE_SIZE]), Error> {
+        if !self.listeners.has_room_for(1) {
+            return Err(Error::Exhausted);
+        }
+        let listener = self.listeners.insert(Listener {
+            owner,
+            arrived: VecDeque::new(),
+            waiting_since: None,
+            expired: false,
+        });
+        let config = &self.config;
+        let handle = Handle {
+            profile: config.profile,
+            token: self.token,
+            listener,
+            pid: config.pid,
+            addresses: config.addresses.clone(),
+        };
+        Ok((listener, handle.encode()))
+    }
+
+    /// Starts a connection, or looks in on the one that this handle started.
+    pub fn connect(
+        &mut self,
+        owner: u64,
+        handle: &[u8; HANDLE_SIZE],
+    ) -> Result<Option<CommId>, Error> {
+        let handle = Handle::decode(handle)?;
+        let key = (handle.token, handle.listener);
+        let Some(&id) = self.connecting.get(&key) else {
+            let id = self.start_connecting(owner, &handle)?;
+            self.connecting.insert(key, id);
+            return Ok(None);
+        };
+        let comm = &self.comms[id];
+        if comm.is_connected() {
+            self.connecting.remove(&key);
+            return Ok(Some(id));
+        }
+        let Some(error) = comm.failure.clone() else {
+            return Ok(None);
+        };
+        self.connecting.remove(&key);
+        self.close(id);
+        match error {
+            // The peer is alive, and the next call starts again with its new incarnation.
+            Error::Restarted { .. } => Ok(None),
+            error => Err(error),
+        }
+    }
+
+    fn start_connecting(&mut self, owner: u64, handle: &Handle) -> Result<CommId, Error> {
+        let name = || {
+            format!(
+                "{} (process {})",
+                self.io.describe(&handle.addresses[0]),
+                handle.pid
+            )
+        };
+        if handle.profile != self.config.profile {
+            return Err(Error::OtherProfile {
+                peer: format!("process {}", handle.pid),
+            });
+        }
+        if !self.comms.has_room_for(1) {
+            return Err(Error::Exhausted);
+        }
+        let peer = match self.peer_by_token.get(&handle.token) {
+            Some(&peer) => peer,
+            None => {
+                let peer = self.add_peer(handle.token, name(), true);
+                self.add_routes(peer, &handle.addresses);
+                peer
+            }
+        };
+        let sender = self.comms.insert(Comm::new(owner, peer));
+        self.tell(
+            peer,
+            Connect {
+                listener: handle.listener,
+                sender,
+            },
+            &[],
+        );
+        Ok(sender)
+    }
+
+    pub(crate) fn on_connect(&mut self, peer: PeerId, connect: Connect) {
+        let Some(listener) = self
+            .listeners
+            .get_mut(connect.listener)
+            .filter(|_| self.comms.has_room_for(1))
+        else {
+            return self.tell(peer, Close::new(connect.sender, Close::NOT_LISTENING), &[]);
+        };
+        let mut comm = Comm::new(listener.owner, peer);
+        comm.remote = connect.sender;
+        comm.trace = self.io.trace_comm(Direction::Recv, &self.peers[peer].name);
+        let receiver = self.comms.insert(comm);
+        listener.arrived.push_back(receiver);
+        self.tell_for_sure(
+            peer,
+            Accept {
+                comm: connect.sender,
+                receiver,
+            },
+        );
+    }
+
+    pub(crate) fn on_accept(&mut self, peer: PeerId, accept: Accept) {
+        match self.comms.get_mut(accept.comm) {
+            Some(comm) if comm.peer == peer && !comm.is_connected() => {
+                comm.remote = accept.receiver;
+                comm.trace = self.io.trace_comm(Direction::Send, &self.peers[peer].name);
+            }
+            _ => self.tell(peer, Close::new(accept.receiver, Close::CLOSED), &[]),
+        }
+    }
+
+    pub fn accept(&mut self, id: ListenerId) -> Result<Option<CommId>, Error> {
+        let listener = &mut self.listeners[id];
+        if let Some(comm) = listener.arrived.pop_front() {
+            (listener.waiting_since, listener.expired) = (None, false);
+            return Ok(Some(comm));
+        }
+        if listener.expired {
+            return Err(Error::NobodyConnected {
+                device: self.config.device,
+                after: self.config.accept_timeout,
+            });
+        }
+        listener.waiting_since.get_or_insert(self.ticks);
+        Ok(None)
+    }
+
+    pub fn close_listener(&mut self, id: ListenerId) {
+        for comm in self
+            .listeners
+            .remove(id)
+            .map(|listener| listener.arrived)
+            .unwrap_or_default()
+        {
+            self.close(comm);
+        }
+    }
+
+    /// Closes whatever `owner` has left open or half connected.
+    pub fn close_owned(&mut self, owner: u64) {
+        for listener in self.listeners.ids_where(|listener| listener.owner == owner) {
+            self.close_listener(listener);
+        }
+        self.connecting
+            .retain(|_, comm| self.comms[*comm].owner != owner);
+        for comm in self.comms.ids_where(|comm| comm.owner == owner) {
+            self.close(comm);
+        }
+    }
+}
