@@ -61,8 +61,12 @@ impl<K, V> Default for Arena<K, V> {
 }
 
 impl<K: Copy + From<u32> + Into<u32>, V> Arena<K, V> {
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
     pub fn has_room_for(&self, count: usize) -> bool {
-        self.entries.len() - self.free.len() + count <= CAPACITY
+        self.len() + count <= CAPACITY
     }
 
     #[inline]

@@ -15,6 +15,8 @@ pub(crate) struct Comm {
     pub peer: PeerId,
     /// The peer's id for the other end, zero until it accepts.
     pub remote: CommId,
+    /// The peer had been met before this comm began to connect.
+    pub knew_peer: bool,
     pub trace: CommTrace,
     pub failure: Option<Error>,
     /// Sorted by tag.
@@ -64,6 +66,7 @@ impl Comm {
             owner,
             peer,
             remote: CommId::default(),
+            knew_peer: false,
             trace: CommTrace::disabled(),
             failure: None,
             streams: Vec::new(),
@@ -161,18 +164,25 @@ impl<I: Io> Node<I> {
         self.comms.get(id)?;
         self.abort(id, Error::Aborted);
         self.fence_reads(id, None);
+        self.discard_early(id);
         let comm = self.comms.remove(id)?;
         comm.trace.close();
-        let peer = self.peers.get_mut(comm.peer)?;
+        self.peers.get(comm.peer).map(|peer| peer.id)
+    }
+
+    /// Forgets the messages that wait at an ended comm, and gives back their credit.
+    #[cold]
+    pub(crate) fn discard_early(&mut self, id: CommId) {
+        let comm = &mut self.comms[id];
         for early in comm
             .streams
-            .iter()
-            .flat_map(|stream| &stream.early)
-            .filter(|early| early.bytes.is_some())
+            .iter_mut()
+            .flat_map(|stream| stream.early.drain(..))
         {
-            peer.credit.consume(early.size);
+            if let (Some(_), Some(peer)) = (early.bytes, self.peers.get_mut(comm.peer)) {
+                peer.credit.consume(early.size);
+            }
         }
-        Some(comm.peer)
     }
 
     /// Fails the comm, and tells the peer.
@@ -195,15 +205,15 @@ impl<I: Io> Node<I> {
 
     #[cold]
     pub(crate) fn abort_oversize(&mut self, id: CommId, size: u32, capacity: u32) {
-        let peer = self.peers[self.comms[id].peer].name.clone();
-        self.abort(
-            id,
-            Error::Oversize {
-                peer,
-                size,
-                capacity,
-            },
-        );
+        // An early message outlives its comm's peer, and its size matters more than that end.
+        let peer = self.peers.get(self.comms[id].peer);
+        let error = Error::Oversize {
+            peer: peer.map_or_else(|| "gone".into(), |peer| peer.name.clone()),
+            size,
+            capacity,
+        };
+        self.abort(id, error.clone());
+        self.comms[id].failure = Some(error);
     }
 
     pub(crate) fn on_close(&mut self, peer: PeerId, close: Close) {

@@ -20,6 +20,9 @@ const ROUTE_SILENCE: u32 = ticks(Duration::from_millis(400));
 const ERROR_GRACE: u32 = ticks(Duration::from_secs(2));
 /// How long a dial may take while another route works, and while none does.
 const DIAL_PATIENCE: [u32; 2] = [ticks(Duration::from_secs(3)), ticks(Duration::from_secs(8))];
+/// How often an unanswered call is repeated, and how often rails are tried while none answers.
+const CALL_INTERVAL: u32 = ticks(Duration::from_millis(500));
+const URGENT_DIAL: u32 = ticks(Duration::from_millis(200));
 /// How long a frame may stay unacknowledged by a peer that answers later probes.
 const RESEND_AFTER: u32 = ticks(Duration::from_millis(500));
 /// How long a bulk link may take to open or to deliver, plus a tick for each `SLOWEST` bytes queued.
@@ -64,6 +67,10 @@ impl Watch {
             blocked: None,
             landed_on: 0,
         }
+    }
+
+    fn silence(&self, tick: u32) -> u32 {
+        self.unanswered_since.map_or(0, |since| tick - since)
     }
 
     pub fn answered(&mut self, peer: &str) {
@@ -278,20 +285,29 @@ impl<I: Io> Node<I> {
                 .filter(|route| route.is_up())
                 .map(|route| route.probing.answered)
                 .max();
+            // With nothing getting through, a rail that has recovered cannot wait for its turn.
+            let is_stranded =
+                peer.primary.is_none() || peer.watch.silence(self.ticks) >= URGENT_DIAL;
             let route = &mut peer.routes[index];
+            let waited = self.ticks - route.dialled_at;
+            let call_interval = if is_stranded {
+                URGENT_DIAL
+            } else {
+                CALL_INTERVAL
+            };
             if route.is_up() {
                 if is_outrun(route, latest_answer.unwrap_or(0)) {
                     self.close_route(id, index);
                 }
             } else if route.links.is_empty() {
-                if self.ticks >= route.dial_at {
+                if self.ticks >= route.dial_at
+                    || (is_stranded && route.fault.is_some() && waited >= URGENT_DIAL)
+                {
                     self.dial_route(id, index);
                 }
-            } else if self.ticks - route.dialled_at
-                > DIAL_PATIENCE[usize::from(peer.primary.is_none())]
-            {
+            } else if waited > DIAL_PATIENCE[usize::from(peer.primary.is_none())] {
                 self.close_route(id, index);
-            } else if !self.config.connected && (self.ticks - route.dialled_at).is_multiple_of(10) {
+            } else if !self.config.connected && waited.is_multiple_of(call_interval) {
                 route.owed.call = true;
                 peer.routes_owe = true;
                 peer.schedule(&mut self.unflushed);
@@ -319,10 +335,7 @@ impl<I: Io> Node<I> {
 
     fn watch_links(&mut self, id: PeerId, awaited: Awaited) -> Result<(), Error> {
         let peer = &mut self.peers[id];
-        let answering = peer
-            .watch
-            .unanswered_since
-            .is_none_or(|since| self.ticks - since < ROUTE_SILENCE);
+        let answering = peer.watch.silence(self.ticks) < ROUTE_SILENCE;
         for link in peer.outbound.clone() {
             let outbound = self.links[link].outbound();
             if !answering || (outbound.is_up() && outbound.queued == 0) {
@@ -383,10 +396,13 @@ impl<I: Io> Node<I> {
         if self.ticks - peer.watch.probed < interval {
             return;
         }
+        let is_quiet = peer.watch.silence(self.ticks) >= ROUTE_SILENCE;
         peer.watch.probed = self.ticks;
         peer.watch.unanswered_since.get_or_insert(self.ticks);
         for route in peer.routes.iter_mut().filter(|route| route.is_up()) {
             route.owed.probe = true;
+            // A peer that has forgotten us cannot tell whom to answer from a probe.
+            route.owed.call |= is_quiet && !self.config.connected;
             route.probing.unanswered_since.get_or_insert(self.ticks);
         }
         peer.routes_owe = true;
@@ -395,10 +411,7 @@ impl<I: Io> Node<I> {
 
     fn check_silence(&mut self, id: PeerId, awaited: Awaited) -> Result<(), Error> {
         let peer = &self.peers[id];
-        let silence = peer
-            .watch
-            .unanswered_since
-            .map_or(0, |since| self.ticks - since);
+        let silence = peer.watch.silence(self.ticks);
         let rails = || peer.describe_rails(&self.config, &self.io);
         if silence >= ticks(self.config.peer_timeout).max(2) {
             return Err(Error::Silent {

@@ -37,7 +37,7 @@ pub use config::{Config, Copying, Delivery};
 pub use deadline::TICK;
 pub use error::{Error, Fault};
 pub use io::{Address, Buffer, Io, Post, Purpose, Receipt, Request, Target, Transfer};
-pub use node::Node;
+pub use node::{Census, Node};
 pub use receive::Posting;
 
 pub const MAX_RAILS: usize = 8;

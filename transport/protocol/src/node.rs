@@ -42,6 +42,19 @@ pub struct Node<I: Io> {
     pub(crate) spare_buffers: Vec<Vec<u8>>,
 }
 
+/// How many entries a node's tables hold, for finding leaks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    pub peers: usize,
+    pub links: usize,
+    pub listeners: usize,
+    pub connecting: usize,
+    pub comms: usize,
+    pub sends: usize,
+    pub receives: usize,
+    pub stripes: usize,
+}
+
 pub(crate) enum Link {
     Control { peer: PeerId, route: usize },
     Outbound(Outbound),
@@ -68,6 +81,19 @@ impl<I: Io> Node<I> {
             receives: Arena::default(),
             stripes: Arena::default(),
             spare_buffers: Vec::new(),
+        }
+    }
+
+    pub fn census(&self) -> Census {
+        Census {
+            peers: self.peers.len(),
+            links: self.links.len(),
+            listeners: self.listeners.len(),
+            connecting: self.connecting.len(),
+            comms: self.comms.len(),
+            sends: self.sends.len(),
+            receives: self.receives.len(),
+            stripes: self.stripes.len(),
         }
     }
 

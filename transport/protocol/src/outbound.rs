@@ -16,6 +16,8 @@ const MAX_BATCH: u8 = 4;
 pub(crate) struct Outbound {
     pub peer: PeerId,
     pub route: usize,
+    /// How many links its route had when it was opened.
+    rank: u8,
     /// The receiver's id for the link.
     pub inbound: LinkId,
     phase: Phase,
@@ -105,6 +107,7 @@ impl<I: Io> Node<I> {
                 // Every route has as many links, so a route's rate stands for each link's share.
                 choices.push(Choice {
                     link,
+                    rank: outbound.rank,
                     queued: outbound.queued as f32,
                     rate: peer.routes[outbound.route].rate.get(),
                 });
@@ -122,7 +125,9 @@ impl<I: Io> Node<I> {
             .filter(|route| route.was_up)
             .count()
             .max(1);
-        let each = self.io.parallelism().div_ceil(routes).max(1);
+        // Routes that are down keep their room in the table.
+        let most = MAX_LINKS / peer.routes.len().max(1);
+        let each = self.io.parallelism().div_ceil(routes).min(most).max(1);
         for route in 0..peer.routes.len() {
             let peer = &self.peers[id];
             let present = peer
@@ -134,15 +139,16 @@ impl<I: Io> Node<I> {
                 let room = MAX_LINKS - peer.outbound.len();
                 (present..each)
                     .take(room)
-                    .for_each(|_| self.open_link(id, route));
+                    .for_each(|rank| self.open_link(id, route, rank as u8));
             }
         }
     }
 
-    fn open_link(&mut self, id: PeerId, route: usize) {
+    fn open_link(&mut self, id: PeerId, route: usize, rank: u8) {
         let outbound = self.links.insert(Link::Outbound(Outbound {
             peer: id,
             route,
+            rank,
             inbound: LinkId::default(),
             phase: Phase::Opening,
             open: true,

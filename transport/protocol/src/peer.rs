@@ -225,6 +225,17 @@ impl<I: Io> Node<I> {
         Ok(())
     }
 
+    /// Answers a peer that calls as if we knew it. A connected fabric refuses such a call; here
+    /// only a new incarnation can tell the peer that we have given up on it.
+    pub(crate) fn meet_again(&mut self, greeting: &Greeting, address: &Address) -> Option<PeerId> {
+        let is_forgotten = greeting.kind == Greeting::CALL
+            && greeting.to_token == self.token
+            && greeting.known_secret != 0
+            && !self.peer_by_token.contains_key(&greeting.from_token);
+        (is_forgotten && !self.config.connected)
+            .then(|| self.add_peer(greeting.from_token, self.io.describe(address), true))
+    }
+
     /// The peer that a greeting comes from, met now if it is new. `None` for strangers and for
     /// greetings from before one side forgot the other.
     pub(crate) fn recognise(&mut self, greeting: &Greeting, address: &Address) -> Option<PeerId> {

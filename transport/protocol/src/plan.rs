@@ -15,6 +15,8 @@ const AMPLE_BACKLOG: f32 = (1 << 20) as f32;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Choice<L> {
     pub link: L,
+    /// Its place among the links of its route.
+    pub rank: u8,
     /// Bytes sent and not yet arrived.
     pub queued: f32,
     pub rate: f32,
@@ -37,7 +39,7 @@ pub(crate) fn earliest<L: Copy>(choices: &[Choice<L>], size: u32) -> Option<L> {
 
 /// The length of the stripe for each link that gets one. They are predicted to finish together.
 pub(crate) fn divide<L: Copy>(
-    choices: &mut [Choice<L>],
+    mut choices: &mut [Choice<L>],
     size: u32,
     min_stripe: u32,
 ) -> ArrayVec<(L, u32), MAX_STRIPES> {
@@ -50,9 +52,17 @@ pub(crate) fn divide<L: Copy>(
     let mut sharing = 1;
     let mut level = 0.0;
     if size as f32 >= 2.0 * smallest {
+        if choices.len() > MAX_STRIPES {
+            // A route's links share its rail, so the fastest route must not take every stripe.
+            let finish =
+                |choice: &Choice<L>| choice.finish(smallest * (f32::from(choice.rank) + 1.0));
+            choices = choices
+                .select_nth_unstable_by(MAX_STRIPES, |a, b| finish(a).total_cmp(&finish(b)))
+                .0;
+        }
         choices.sort_unstable_by(|a, b| a.finish(smallest).total_cmp(&b.finish(smallest)));
         let (mut bytes, mut rate) = (size as f32, 0.0);
-        for (count, choice) in choices.iter().take(MAX_STRIPES).enumerate() {
+        for (count, choice) in choices.iter().enumerate() {
             (bytes, rate) = (bytes + choice.queued, rate + choice.rate);
             if bytes / rate < choice.finish(smallest) * 0.999 {
                 break;
@@ -164,6 +174,7 @@ mod tests {
             .enumerate()
             .map(|(link, &(queued, rate))| Choice {
                 link,
+                rank: 0,
                 queued: queued as f32,
                 rate,
             })
@@ -196,6 +207,16 @@ mod tests {
     fn a_far_slower_link_is_left_out() {
         let stripes = divide(&mut choices(&[(0, 1e8), (0, 1e10)]), 1024 * KIB, 128 * KIB);
         assert_eq!(stripes[..], [(1, 1024 * KIB)]);
+    }
+
+    #[test]
+    fn a_route_with_many_links_leaves_stripes_for_the_others() {
+        let mut links = choices(&[[(0, 1.1e9); 8], [(0, 1e9); 8]].concat());
+        links
+            .iter_mut()
+            .for_each(|choice| choice.rank = choice.link as u8 % 8);
+        let stripes = divide(&mut links, 8000 * KIB, 128 * KIB);
+        assert_eq!(stripes.iter().filter(|(link, _)| *link >= 8).count(), 4);
     }
 
     proptest! {

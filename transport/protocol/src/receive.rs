@@ -70,7 +70,12 @@ impl<I: Io> Node<I> {
             return Ok(false);
         }
         for (position, posting) in group.iter().enumerate() {
-            self.post(id, posting, flagged, request, position as u8)?;
+            let posted = self.post(id, posting, flagged, request, position as u8);
+            if !matches!(posted, Ok(true)) {
+                // The rest of the group took no names, so later buffers would get its messages.
+                self.discard_early(id);
+                return posted.map(|_| true);
+            }
         }
         if self.peers.get(peer).is_some_and(|peer| peer.scheduled) {
             self.flush_unless_bursting(peer);
@@ -78,6 +83,7 @@ impl<I: Io> Node<I> {
         Ok(true)
     }
 
+    /// False if the request has failed through `Io::fail`, and so must not be refused as well.
     #[inline]
     fn post(
         &mut self,
@@ -86,7 +92,7 @@ impl<I: Io> Node<I> {
         flagged: bool,
         request: Request,
         position: u8,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let &Posting {
             buffer,
             capacity,
@@ -104,10 +110,16 @@ impl<I: Io> Node<I> {
                 self.take_early(id, bytes, posting);
             }
             if size > capacity {
+                let newest = self.comms[id].receives.back();
+                let begun =
+                    newest.is_some_and(|&(_, other)| self.receives[other].request == request);
                 self.abort_oversize(id, size, capacity);
+                if begun {
+                    return Ok(false);
+                }
             } else if !asked {
                 self.io.finish(request, position, size, 0);
-                return Ok(());
+                return Ok(true);
             }
         }
         let comm = &mut self.comms[id];
@@ -140,7 +152,7 @@ impl<I: Io> Node<I> {
         if asked || !eager {
             self.grant(receive);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Places an early message if it fits, and gives back its credit.
@@ -347,9 +359,13 @@ impl<I: Io> Node<I> {
 
     /// Fails a comm's unfinished receives. Nothing may be on its way to them.
     pub(crate) fn drop_receives(&mut self, comm: CommId) {
+        let mut failed = None;
         for (_, id) in std::mem::take(&mut self.comms[comm].receives) {
             let receive = self.receives.remove(id).expect("listed by its comm");
-            self.io.fail(receive.request);
+            // A group's buffers are neighbours, and share one request.
+            if failed.replace(receive.request) != Some(receive.request) {
+                self.io.fail(receive.request);
+            }
         }
     }
 }

@@ -228,6 +228,11 @@ impl<I: Io> Node<I> {
         address: &Address,
     ) -> Option<(PeerId, usize)> {
         let remote = Some(greeting.from_rail).filter(|&remote| usize::from(remote) < MAX_RAILS)?;
+        if let Some(id) = self.meet_again(greeting, address) {
+            let route = self.add_route(id, rail, remote, address);
+            self.dial_route(id, route);
+            return None;
+        }
         let id = self.recognise(greeting, address)?;
         let known = self.peers[id].find_route(rail, remote);
         Some((
@@ -295,6 +300,10 @@ impl<I: Io> Node<I> {
         route.links.retain(|known| known.id != link);
         route.choose_link();
         let is_up = route.is_up();
+        if is_up {
+            // Our answer to the call that opened the other link may have gone down with this one.
+            (route.owed.reply, peer.routes_owe) = (true, true);
+        }
         if was_up {
             peer.outbox.rewind();
             peer.schedule(&mut self.unflushed);

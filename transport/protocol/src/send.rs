@@ -320,7 +320,7 @@ impl<I: Io> Node<I> {
         }
     }
 
-    /// Fails a comm's unfinished sends.
+    /// Ends a comm's unfinished sends.
     pub(crate) fn drop_sends(&mut self, comm_id: CommId) {
         let comm = &mut self.comms[comm_id];
         let peer_id = comm.peer;
@@ -337,7 +337,12 @@ impl<I: Io> Node<I> {
         });
         for id in sends {
             let send = self.sends.remove(id).expect("listed by its comm");
-            self.io.fail(send.request);
+            // A receiver that has everything may close before our own completions are read.
+            if matches!(&send.stage, Stage::Striped(striping) if striping.has_arrived()) {
+                self.io.finish(send.request, 0, send.size, 0);
+            } else {
+                self.io.fail(send.request);
+            }
             match send.stage {
                 Stage::Eager => self.peers[peer_id].credit.refund(send.size),
                 Stage::Striped(striping) => self.orphan_stripes(&striping),

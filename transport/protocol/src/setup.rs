@@ -60,9 +60,12 @@ impl<I: Io> Node<I> {
         let Some(error) = comm.failure.clone() else {
             return Ok(None);
         };
+        let knew_peer = comm.knew_peer;
         self.connecting.remove(&key);
         self.close(id);
         match error {
+            // A peer that has given up on us refuses our old links, and would take new ones.
+            Error::Gone { .. } if knew_peer => Ok(None),
             // The peer is alive, and the next call starts again with its new incarnation.
             Error::Restarted { .. } => Ok(None),
             error => Err(error),
@@ -93,7 +96,9 @@ impl<I: Io> Node<I> {
                 peer
             }
         };
-        let sender = self.comms.insert(Comm::new(owner, peer));
+        let mut comm = Comm::new(owner, peer);
+        comm.knew_peer = self.peers[peer].pass.is_some();
+        let sender = self.comms.insert(comm);
         self.tell(
             peer,
             Connect {

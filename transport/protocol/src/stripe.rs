@@ -19,7 +19,8 @@ pub(crate) struct Striping {
     pub grant: Granted,
     /// Empty until there is a link to plan with.
     parts: ArrayVec<Part, MAX_STRIPES>,
-    unfinished: usize,
+    /// Parts that the receiver has not reported.
+    missing: usize,
 }
 
 /// A range of the message. Its bounds never change, so a resend replaces exactly one attempt.
@@ -27,8 +28,15 @@ pub(crate) struct Striping {
 struct Part {
     offset: u32,
     len: u32,
-    /// `None` while it needs a link. Stale once it is finished.
-    attempt: Option<StripeId>,
+    state: PartState,
+}
+
+/// A finished part forgets its stripe, whose id may come round again while the others are under way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PartState {
+    NeedsLink,
+    Attempt(StripeId),
+    Finished,
 }
 
 /// One attempt to move a part.
@@ -60,7 +68,19 @@ impl Striping {
         Self {
             grant,
             parts: ArrayVec::new(),
-            unfinished: 0,
+            missing: 0,
+        }
+    }
+
+    /// Whether the receiver has it all, though the fabric may not have said so yet.
+    pub fn has_arrived(&self) -> bool {
+        self.missing == 0 && !self.parts.is_empty()
+    }
+
+    fn attempt(&self, part: usize) -> Option<StripeId> {
+        match self.parts.get(part)?.state {
+            PartState::Attempt(id) => Some(id),
+            PartState::NeedsLink | PartState::Finished => None,
         }
     }
 
@@ -122,7 +142,7 @@ impl<I: Io> Node<I> {
                 .clone()
                 .iter()
                 .enumerate()
-                .filter(|(_, part)| part.attempt.is_none())
+                .filter(|(_, part)| part.state == PartState::NeedsLink)
             {
                 self.attempt(
                     peer,
@@ -139,11 +159,11 @@ impl<I: Io> Node<I> {
             striping.parts.push(Part {
                 offset,
                 len,
-                attempt: None,
+                state: PartState::NeedsLink,
             });
             offset += len;
         }
-        striping.unfinished = stripes.len();
+        striping.missing = stripes.len();
         if self.config.delivery == Delivery::Immediate && size < striping.grant.capacity {
             let record = Size {
                 comm: self.comms[comm].remote,
@@ -184,7 +204,7 @@ impl<I: Io> Node<I> {
         peer.to_post.push_back(stripe);
         let size = send.size;
         let striping = send.striping();
-        striping.parts[part].attempt = Some(stripe);
+        striping.parts[part].state = PartState::Attempt(stripe);
         if self.config.delivery == Delivery::Tagged {
             let (receive, stripe) = (striping.grant.receive, striping.immediate(part, size));
             let tagged = Tagged {
@@ -306,24 +326,26 @@ impl<I: Io> Node<I> {
         let Some(comm) = self.comms.addressed(peer, arrived.comm) else {
             return;
         };
-        let attempt = comm
+        // A send that has arrived may outlast its receive for so long that the id is used again.
+        let found = comm
             .sends
             .iter()
-            .find_map(|&id| match &self.sends[id].stage {
-                Stage::Striped(striping) if striping.grant.receive == arrived.receive => {
-                    striping.parts.get(arrived.stripe as usize)?.attempt
+            .find_map(|&send| match &self.sends[send].stage {
+                Stage::Striped(striping)
+                    if striping.grant.receive == arrived.receive && !striping.has_arrived() =>
+                {
+                    Some((send, striping.attempt(arrived.stripe as usize)?))
                 }
                 _ => None,
             });
-        let Some((id, stripe)) = attempt.and_then(|id| Some((id, self.stripes.get_mut(id)?)))
-        else {
+        let Some((send, id)) = found else {
             return;
         };
-        if stripe.send.is_none()
-            || std::mem::replace(&mut stripe.progress, Progress::Arrived) == Progress::Arrived
-        {
+        let stripe = &mut self.stripes[id];
+        if std::mem::replace(&mut stripe.progress, Progress::Arrived) == Progress::Arrived {
             return;
         }
+        self.sends[send].striping().missing -= 1;
         comm.trace.end(stripe.span, stripe.len);
         let (link, len, posted) = (stripe.link, stripe.len, stripe.posted);
         let now = self.rate_clock(peer);
@@ -345,12 +367,12 @@ impl<I: Io> Node<I> {
 
     /// Counts an arrived stripe towards its send.
     fn finish_stripe(&mut self, id: StripeId) {
-        let Some(send_id) = self.detach(id) else {
-            return;
-        };
+        let part = self.stripes[id].part;
+        let send_id = self.detach(id).expect("not an orphan");
         let send = &mut self.sends[send_id];
-        send.striping().unfinished -= 1;
-        if send.striping().unfinished == 0 {
+        let parts = &mut send.striping().parts;
+        parts[part].state = PartState::Finished;
+        if parts.iter().all(|part| part.state == PartState::Finished) {
             self.io.finish(send.request, 0, send.size, 0);
             take_first(&mut self.comms[send.comm].sends, |&other| other == send_id);
             self.sends.remove(send_id);
@@ -367,16 +389,12 @@ impl<I: Io> Node<I> {
         send
     }
 
-    /// Lets go of the stripes of a send that has failed, and of the links that carry them.
+    /// Lets go of the stripes of a send whose comm has ended, and of links that still carry them.
     pub(crate) fn orphan_stripes(&mut self, striping: &Striping) {
-        for id in striping.parts.iter().filter_map(|part| part.attempt) {
-            if let Some(link) = self
-                .stripes
-                .get(id)
-                .filter(|stripe| stripe.send.is_some())
-                .map(|stripe| stripe.link)
-            {
-                self.detach(id);
+        for id in (0..striping.parts.len()).filter_map(|part| striping.attempt(part)) {
+            let &Stripe { link, progress, .. } = &self.stripes[id];
+            self.detach(id);
+            if progress != Progress::Arrived {
                 self.abandon_outbound(link, Fault::Closed);
             }
         }
@@ -404,7 +422,7 @@ impl<I: Io> Node<I> {
                     let (send, trace) = (&mut self.sends[send_id], &self.comms[comm].trace);
                     trace.abandon(span);
                     trace.mark(Mark::Retry, send.traced(rail, len));
-                    send.striping().parts[part].attempt = None;
+                    send.striping().parts[part].state = PartState::NeedsLink;
                     let peer = &mut self.peers[peer];
                     if !peer.unplaced.contains(&send_id) {
                         peer.unplaced.push_front(send_id);

@@ -91,3 +91,72 @@ impl Handle {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn handle(rails: u8, address_len: usize) -> Handle {
+        Handle {
+            profile: 3,
+            token: 0x0123_4567_89ab_cdef,
+            listener: ListenerId(9),
+            pid: 4242,
+            addresses: (1..=rails)
+                .map(|rail| std::iter::repeat_n(rail, address_len).collect())
+                .collect(),
+        }
+    }
+
+    fn decode_changed(change: impl FnOnce(&mut [u8])) -> Result<Handle, HandleError> {
+        let mut bytes = handle(2, 16).encode();
+        change(&mut bytes);
+        Handle::decode(&bytes)
+    }
+
+    #[test]
+    fn a_handle_keeps_the_rails_that_fit() {
+        assert_eq!(Handle::decode(&handle(8, 8).encode()), Ok(handle(8, 8)));
+        assert_eq!(Handle::decode(&handle(8, 32).encode()), Ok(handle(3, 32)));
+    }
+
+    #[test]
+    fn zeros_are_named() {
+        assert_eq!(
+            decode_changed(|bytes| bytes.fill(0)),
+            Err(HandleError::Zeroed)
+        );
+    }
+
+    #[test]
+    fn another_plugin_is_named() {
+        let socket_address = [2, 0, 0x9c, 0x40, 127, 0, 0, 1];
+        let decoded = decode_changed(|bytes| bytes[..8].copy_from_slice(&socket_address));
+        assert_eq!(decoded, Err(HandleError::OtherPlugin));
+    }
+
+    #[test]
+    fn another_version_is_named_whatever_follows_it() {
+        let decoded = decode_changed(|bytes| {
+            bytes[4..6].copy_from_slice(&(VERSION + 1).to_le_bytes());
+            bytes[6..].fill(0xaa);
+        });
+        assert_eq!(decoded, Err(HandleError::OtherVersion(VERSION + 1)));
+    }
+
+    #[test]
+    fn a_short_changed_or_railless_handle_is_damaged() {
+        for at in MAGIC.len()..CHECKED {
+            let decoded = decode_changed(|bytes| bytes[at..].fill(0));
+            assert_eq!(decoded, Err(HandleError::Damaged), "cut at {at}");
+        }
+        for at in 6..HANDLE_SIZE {
+            let decoded = decode_changed(|bytes| bytes[at] ^= 1);
+            assert_eq!(decoded, Err(HandleError::Damaged), "changed at {at}");
+        }
+        assert_eq!(
+            Handle::decode(&handle(0, 8).encode()),
+            Err(HandleError::Damaged)
+        );
+    }
+}
