@@ -1,0 +1,65 @@
+# The targets install what they need on Debian and Ubuntu. Rust must be there already.
+
+PROFILE ?= release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+RUN_PACKAGES := gcc libc6-dev libclang-dev libfabric1 pkg-config
+TEST_PACKAGES := $(RUN_PACKAGES) binutils iproute2 nftables
+LINT_PACKAGES := $(TEST_PACKAGES) git python3-venv shellcheck
+PYTHON_TOOLS := .cache/python/bin
+
+# tests/tracing runs nsys, which comes from conda-forge, between network namespaces.
+CAN_TRACE := $(and $(filter 0,$(shell id -u)),$(shell command -v micromamba))
+
+# Naming the whole workspace each time keeps the features, and so the build, the same.
+BLACKBOX = cargo test --workspace --test blackbox
+
+.PHONY: run build-release build-debug test test-blackbox soak valgrind bench-rails bench-faults lint
+.NOTPARALLEL:
+
+run: build-$(PROFILE)
+	$(TARGET)/$(PROFILE)/ofi-nccl bench --only allreduce
+
+build-release:
+	ci/packages $(RUN_PACKAGES)
+	cargo build --release --workspace
+
+# `cargo test` alone does not build the libraries that tests load.
+build-debug:
+	ci/packages $(TEST_PACKAGES)
+	$(if $(CAN_TRACE),ci/tools-tracing)
+	cargo build --workspace --lib --bins --tests
+
+test: build-debug
+	cargo test --workspace --no-fail-fast $(if $(CAN_TRACE),,--exclude ofi-tracing-tests) -- --quiet
+	$(if $(CAN_TRACE),,@echo "Skipped tests/tracing, which needs root and micromamba.")
+
+# ONLY is part of a test's name, such as failover:: or @cxi-x2.
+test-blackbox: build-debug
+	$(BLACKBOX) -- --quiet $(ONLY)
+
+soak: build-debug
+	BLACKBOX_SOAK=1 $(BLACKBOX) -- --test-threads=1 $(or $(ONLY),soak::)
+
+valgrind: build-debug
+	ci/packages valgrind
+	BLACKBOX_VALGRIND=1 BLACKBOX_SAMPLE=1 $(BLACKBOX) -- --test-threads=$$(nproc) $(ONLY)
+
+bench-rails bench-faults: bench-%: build-release
+	ci/packages iproute2 nftables
+	cargo bench --package ofi-blackbox --bench $*
+
+lint: $(PYTHON_TOOLS)/mypy
+	ci/packages $(LINT_PACKAGES)
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- --deny warnings
+	$(PYTHON_TOOLS)/ruff check --config ci/ruff.toml .
+	$(PYTHON_TOOLS)/ruff format --config ci/ruff.toml --check .
+	git ls-files -z '*.py' | xargs -0 $(PYTHON_TOOLS)/mypy --config-file ci/mypy.ini
+	git grep -lzE '^#!.*[/ ](ba)?sh$$' | xargs -0 shellcheck
+
+$(PYTHON_TOOLS)/mypy: ci/requirements.txt
+	ci/packages $(LINT_PACKAGES)
+	python3 -m venv $(dir $(PYTHON_TOOLS))
+	$(PYTHON_TOOLS)/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@

@@ -1,0 +1,140 @@
+//! NCCL aborts by deregistering, freeing and closing with requests in flight.
+
+use nccl_net_host::NcclResult;
+use ofi_blackbox::*;
+
+use crate::common::*;
+
+scenarios! {
+    every: [
+        nothing_lands_after_a_receiver_deregisters,
+        nothing_is_read_after_a_sender_deregisters,
+        a_new_comm_gets_nothing_of_a_closed_one,
+    ],
+}
+
+/// More than sockets and queues hold, so that transfers are under way when the abort comes.
+const DOOMED: Plan = Plan::of(u64::MAX, &[2 * MIB]).window(4).seed(1);
+const NEIGHBOUR: Plan = Plan::MIXED.count(16).seed(2);
+
+/// Runs until the peer's abort arrives, and then finishes the neighbour.
+fn outlive(doomed: &mut dyn Flow, neighbour: &mut dyn Flow) {
+    assert_fails(finish(&mut [doomed]), NcclResult::REMOTE_ERROR);
+    finish(&mut [neighbour]).unwrap();
+}
+
+fn nothing_lands_after_a_receiver_deregisters(job: &Job) {
+    job.pair(
+        |rank| {
+            let comms = ["doomed", "neighbour"].map(|name| rank.connect(name));
+            let mut neighbour = Sender::new(&comms[1], NEIGHBOUR);
+            neighbour.post().unwrap();
+            outlive(&mut Sender::new(&comms[0], DOOMED), &mut neighbour);
+            rank.reach("over");
+        },
+        |rank| {
+            let comms = ["doomed", "neighbour"].map(|name| rank.accept(name));
+            let mut doomed = Receiver::new(&comms[0], DOOMED.count(2));
+            finish(&mut [&mut doomed]).unwrap();
+            let mut neighbour = Receiver::new(&comms[1], NEIGHBOUR);
+            doomed.plan = DOOMED;
+            doomed.post().unwrap();
+            neighbour.post().unwrap();
+            while !doomed.step().unwrap() {
+                std::thread::yield_now();
+            }
+
+            let Memory { region, buffer, .. } = doomed.memory;
+            region.deregister().unwrap();
+            buffer.fill(0x5a);
+            finish(&mut [&mut neighbour]).unwrap();
+            rank.wait("over");
+            assert!(
+                buffer.read(0..buffer.len()) == vec![0x5a; buffer.len()],
+                "a late write"
+            );
+        },
+    );
+}
+
+/// The sender overwrites and unmaps its buffer. A later read would crash it or, since the receiver
+/// checks each message that completes, show as wrong bytes.
+fn nothing_is_read_after_a_sender_deregisters(job: &Job) {
+    job.pair(
+        |rank| {
+            let comms = ["doomed", "neighbour"].map(|name| rank.connect(name));
+            let mut doomed = Sender::new(&comms[0], DOOMED);
+            let mut neighbour = Sender::new(&comms[1], NEIGHBOUR);
+            until(|| doomed.step().unwrap() && doomed.done == 2);
+            doomed.post().unwrap();
+            neighbour.post().unwrap();
+
+            let Memory { region, buffer, .. } = doomed.memory;
+            region.deregister().unwrap();
+            buffer.fill(0x5a);
+            drop(buffer);
+            finish(&mut [&mut neighbour]).unwrap();
+            rank.wait("over");
+        },
+        |rank| {
+            let comms = ["doomed", "neighbour"].map(|name| rank.accept(name));
+            let mut neighbour = Receiver::new(&comms[1], NEIGHBOUR);
+            neighbour.post().unwrap();
+            outlive(&mut Receiver::new(&comms[0], DOOMED), &mut neighbour);
+            rank.reach("over");
+        },
+    );
+}
+
+/// Known fault: a comm closes mid-transfer, and its traffic reaches the comm that takes its place
+/// or harms a neighbour.
+fn a_new_comm_gets_nothing_of_a_closed_one(job: &Job) {
+    const ROUNDS: u64 = 6;
+    fn plan(round: u64) -> Plan {
+        Plan::of(u64::MAX, &[64, 300 * KIB, 2 * KIB]).seed(10 + round)
+    }
+    /// The sides take turns to close first.
+    fn take_part(rank: &Rank, round: u64, flow: &mut dyn Flow, neighbour: &mut dyn Flow) {
+        let mut done = 0;
+        let outcome = poll(|| {
+            neighbour.step().unwrap();
+            done += u64::from(flow.step()?);
+            Ok((round as usize % 2 == rank.index && done > round).then_some(()))
+        });
+        if round as usize % 2 != rank.index {
+            assert_fails(outcome, NcclResult::REMOTE_ERROR);
+        } else {
+            outcome.unwrap();
+        }
+    }
+    job.pair(
+        |rank| {
+            let comm = rank.connect("neighbour");
+            let mut neighbour = Sender::new(&comm, NEIGHBOUR.count(40));
+            for round in 0..ROUNDS {
+                let comm = rank.connect(&round.to_string());
+                take_part(
+                    rank,
+                    round,
+                    &mut Sender::new(&comm, plan(round)),
+                    &mut neighbour,
+                );
+            }
+            finish(&mut [&mut neighbour]).unwrap();
+        },
+        |rank| {
+            let comm = rank.accept("neighbour");
+            let mut neighbour = Receiver::new(&comm, NEIGHBOUR.count(40));
+            for round in 0..ROUNDS {
+                let comm = rank.accept(&round.to_string());
+                take_part(
+                    rank,
+                    round,
+                    &mut Receiver::new(&comm, plan(round)),
+                    &mut neighbour,
+                );
+            }
+            finish(&mut [&mut neighbour]).unwrap();
+        },
+    );
+}

@@ -1,0 +1,62 @@
+//! Which fabrics a scenario runs on.
+
+use ofi_blackbox::{Fabric, Provider};
+
+pub fn every(_: &Fabric) -> bool {
+    true
+}
+
+/// Every personality with every number of rails, but each with `FI_HMEM` or without, not both.
+pub fn most(fabric: &Fabric) -> bool {
+    match fabric.provider {
+        Provider::Strict("efa-direct" | "cxi") => fabric.gpudirect == (fabric.rails != 1),
+        Provider::Strict(_) => fabric.gpudirect == (fabric.rails == 1),
+        _ => true,
+    }
+}
+
+/// Each provider, personality and kind of link once.
+pub fn sample(fabric: &Fabric) -> bool {
+    const NAMES: [&str; 10] = [
+        "tcp",
+        "tcp-lanes",
+        "tcp-rdm",
+        "tcp-sendrecv",
+        "shm",
+        "efa-direct-x2-hmem",
+        "efa-x1-hmem",
+        "efa-emulated-x2",
+        "cxi-x4-hmem",
+        "verbs-x2",
+    ];
+    NAMES.contains(&fabric.name.as_str())
+}
+
+pub fn plain_tcp(fabric: &Fabric) -> bool {
+    fabric.name == "tcp"
+}
+
+pub fn tcp(fabric: &Fabric) -> bool {
+    fabric.is_tcp()
+}
+
+/// The kinds of tcp that take their rails from the interfaces.
+pub fn tcp_links(fabric: &Fabric) -> bool {
+    fabric.is_tcp() && sample(fabric)
+}
+
+pub fn strict(fabric: &Fabric) -> bool {
+    fabric.is_strict() && most(fabric)
+}
+
+pub fn strict_sample(fabric: &Fabric) -> bool {
+    fabric.is_strict() && sample(fabric)
+}
+
+pub fn strict_rails(fabric: &Fabric) -> bool {
+    strict(fabric) && fabric.rails > 1
+}
+
+pub fn gpudirect(fabric: &Fabric) -> bool {
+    fabric.gpudirect
+}
