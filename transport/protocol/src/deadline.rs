@@ -176,6 +176,7 @@ impl<I: Io> Node<I> {
         self.check_reachable(id)?;
         self.credit_traffic(id);
         self.watch_routes(id);
+        self.watch_primary(id);
         self.resend_if_stuck(id);
         self.watch_links(id, awaited)?;
         let peer = &mut self.peers[id];
@@ -264,27 +265,45 @@ impl<I: Io> Node<I> {
             .fold(0.0, f32::max);
         let sending = peer.routes.iter().any(|route| route.rate.is_active());
         for route in &mut peer.routes {
-            let sent = route.rate.take_activity();
-            if sent || landed_on & 1 << route.local != 0 {
+            let (sent, landed) = (
+                route.rate.take_activity(),
+                landed_on & 1 << route.local != 0,
+            );
+            // What lands says nothing of the other direction.
+            if sent || (landed && !route.rate.is_busy()) {
                 route.probing.unanswered_since = None;
+            }
+            if sent || landed {
                 peer.watch.answered(&peer.name);
             }
             if sending && !sent {
                 route.rate.forgive(fastest);
             }
         }
+    }
+
+    /// Takes the channel off a route whose frames lag or are lost, even though its stripes move.
+    fn watch_primary(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        let latest_answer = peer.latest_answer();
+        for route in &mut peer.routes {
+            let since = route.probing.unechoed_since;
+            route.probing.lags = since.is_some_and(|since| latest_answer >= since + ROUTE_SILENCE);
+        }
+        let before = peer.primary;
         peer.choose_primary();
+        if peer.primary != before
+            && before.is_some_and(|before| peer.routes[before].probing.unechoed_since.is_some())
+        {
+            peer.outbox.rewind();
+            peer.schedule(&mut self.unflushed);
+        }
     }
 
     fn watch_routes(&mut self, id: PeerId) {
         for index in 0..self.peers[id].routes.len() {
             let peer = &mut self.peers[id];
-            let latest_answer = peer
-                .routes
-                .iter()
-                .filter(|route| route.is_up())
-                .map(|route| route.probing.answered)
-                .max();
+            let latest_answer = peer.latest_answer();
             // With nothing getting through, a rail that has recovered cannot wait for its turn.
             let is_stranded =
                 peer.primary.is_none() || peer.watch.silence(self.ticks) >= URGENT_DIAL;
@@ -296,7 +315,7 @@ impl<I: Io> Node<I> {
                 CALL_INTERVAL
             };
             if route.is_up() {
-                if is_outrun(route, latest_answer.unwrap_or(0)) {
+                if is_outrun(route, latest_answer) {
                     self.close_route(id, index);
                 }
             } else if route.links.is_empty() {
@@ -404,6 +423,7 @@ impl<I: Io> Node<I> {
             // A peer that has forgotten us cannot tell whom to answer from a probe.
             route.owed.call |= is_quiet && !self.config.connected;
             route.probing.unanswered_since.get_or_insert(self.ticks);
+            route.probing.unechoed_since.get_or_insert(self.ticks);
         }
         peer.routes_owe = true;
         peer.schedule(&mut self.unflushed);

@@ -6,7 +6,7 @@ use crate::error::Violation;
 use crate::node::Link;
 use crate::plan::Choice;
 use crate::wire::{Fence, Fenced, Greeting, Offer, Open};
-use crate::{Address, CommId, Fault, Io, LinkId, Node, PeerId, Purpose};
+use crate::{Address, CommId, Fault, Io, LinkId, MAX_RAILS, Node, PeerId, Purpose};
 
 /// Outbound links to one peer.
 pub(crate) const MAX_LINKS: usize = 32;
@@ -125,21 +125,26 @@ impl<I: Io> Node<I> {
             .filter(|route| route.was_up)
             .count()
             .max(1);
-        // Routes that are down keep their room in the table.
         let most = MAX_LINKS / peer.routes.len().max(1);
         let each = self.io.parallelism().div_ceil(routes).min(most).max(1);
-        for route in 0..peer.routes.len() {
-            let peer = &self.peers[id];
-            let present = peer
-                .outbound
-                .iter()
-                .filter(|&&link| self.links[link].outbound().route == route)
-                .count();
-            if peer.routes[route].is_up() {
-                let room = MAX_LINKS - peer.outbound.len();
-                (present..each)
-                    .take(room)
-                    .for_each(|rank| self.open_link(id, route, rank as u8));
+        let mut counts = [0; MAX_RAILS * MAX_RAILS];
+        let counts = &mut counts[..peer.routes.len()];
+        for &link in &peer.outbound {
+            counts[self.links[link].outbound().route] += 1;
+        }
+        // A rank at a time, and with a place kept for each route that is down, so that none goes without.
+        let down = peer.routes.iter().filter(|route| !route.is_up()).count();
+        for rank in 0..each {
+            let room = if rank == 0 {
+                MAX_LINKS
+            } else {
+                MAX_LINKS.saturating_sub(down)
+            };
+            for (route, &present) in counts.iter().enumerate() {
+                let peer = &self.peers[id];
+                if rank >= present && peer.routes[route].is_up() && peer.outbound.len() < room {
+                    self.open_link(id, route, rank as u8);
+                }
             }
         }
     }

@@ -27,6 +27,7 @@ pub(crate) struct Peer<F> {
     pub pass: Option<Pass>,
     /// Whether we called first, and so are the one to dial further rails at once.
     pub we_called: bool,
+    said_hello: bool,
     /// What both sides can do, known from `Hello`.
     pub copying: Option<Copying>,
 
@@ -147,6 +148,7 @@ impl<I: Io> Node<I> {
             secret: self.io.random().max(1),
             pass: None,
             we_called,
+            said_hello: false,
             copying: None,
             routes: Vec::new(),
             primary: None,
@@ -199,6 +201,9 @@ impl<I: Io> Node<I> {
             .filter(|_| hello.frame_capacity as usize >= MIN_CAPACITY)
             .ok_or(Violation("a malformed hello"))?;
         let peer = &mut self.peers[id];
+        if std::mem::replace(&mut peer.said_hello, true) {
+            return Err(Violation("a second hello"));
+        }
         peer.name = format!("{}:{}", host.escape_ascii(), hello.pid);
         peer.outbox.capacity = self
             .config

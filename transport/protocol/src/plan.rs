@@ -141,6 +141,10 @@ impl Rate {
         }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.in_flight > 0
+    }
+
     pub fn is_active(&self) -> bool {
         self.active
     }

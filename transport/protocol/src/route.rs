@@ -51,7 +51,12 @@ pub(crate) struct Owed {
 /// In ticks.
 #[derive(Default)]
 pub(crate) struct Probing {
+    /// Ended by an echo, or by stripes that get through.
     pub unanswered_since: Option<u32>,
+    /// Ended only by an echo.
+    pub unechoed_since: Option<u32>,
+    /// Another route has long since echoed what this one has not.
+    pub lags: bool,
     /// When the latest answered probe was sent.
     pub answered: u32,
     pub round_trip: u32,
@@ -87,13 +92,23 @@ impl<F> Peer<F> {
             .position(|route| (route.local, route.remote) == (local, remote))
     }
 
-    /// The first route that is up and not much slower than the fastest.
+    /// When the latest probe that a living route has answered was sent.
+    pub fn latest_answer(&self) -> u32 {
+        let up = self.routes.iter().filter(|route| route.is_up());
+        up.map(|route| route.probing.answered).max().unwrap_or(0)
+    }
+
+    /// The first route that is up, answers in time if any does, and is not much slower than the fastest.
     pub fn choose_primary(&mut self) {
+        let all_lag = self
+            .routes
+            .iter()
+            .all(|route| !route.is_up() || route.probing.lags);
         let up = || {
             self.routes
                 .iter()
                 .enumerate()
-                .filter(|(_, route)| route.is_up())
+                .filter(|(_, route)| route.is_up() && (all_lag || !route.probing.lags))
         };
         let fastest = up().map(|(_, route)| route.rate.get()).fold(0.0, f32::max);
         self.primary = up()
@@ -243,9 +258,11 @@ impl<I: Io> Node<I> {
 
     fn note_greeting(&mut self, id: PeerId, index: usize, greeting: &Greeting) {
         self.change_route(id, index, |route| {
-            route.greeted = true;
-            route.owed.call = false;
-            route.owed.reply |= greeting.kind == Greeting::CALL;
+            let is_call = greeting.kind == Greeting::CALL;
+            // A call shows that one direction works. After a failure, only a reply will do.
+            route.greeted |= !is_call || !route.was_up;
+            route.owed.call = !route.greeted;
+            route.owed.reply |= is_call;
         });
     }
 
@@ -283,7 +300,11 @@ impl<I: Io> Node<I> {
                 );
             }
             (route.was_up, route.fault) = (true, None);
-            route.probing.unanswered_since = None;
+            route.probing = Probing {
+                round_trip: route.probing.round_trip,
+                answered: route.probing.answered,
+                ..Probing::default()
+            };
             peer.wants_links = true;
             peer.choose_primary();
         }
@@ -300,9 +321,11 @@ impl<I: Io> Node<I> {
         route.links.retain(|known| known.id != link);
         route.choose_link();
         let is_up = route.is_up();
-        if is_up {
-            // Our answer to the call that opened the other link may have gone down with this one.
-            (route.owed.reply, peer.routes_owe) = (true, true);
+        if !route.links.is_empty() {
+            // The greetings for the other link may have gone down with this one.
+            (route.owed.reply, route.owed.call) = (peer.pass.is_some(), !route.greeted);
+            peer.routes_owe = true;
+            peer.schedule(&mut self.unflushed);
         }
         if was_up {
             peer.outbox.rewind();
@@ -352,9 +375,9 @@ impl<I: Io> Node<I> {
         let sent = stamp.min(self.ticks);
         route.backoff = 0;
         route.probing = Probing {
-            unanswered_since: None,
             answered: route.probing.answered.max(sent),
             round_trip: (route.probing.round_trip + (self.ticks - sent)) / 2,
+            ..Probing::default()
         };
         peer.watch.answered(&peer.name);
     }

@@ -4,7 +4,7 @@ use ofi_protocol::{CommId, Error, MAX_RECEIVES, Posting};
 
 use crate::cluster::Cluster;
 use crate::ledger::{RECEIVER, SENDER, State, buffer, request};
-use crate::plan::{MS, SECOND};
+use crate::plan::{MS, SECOND, Scenario};
 use crate::world::Event;
 
 enum Outcome {
@@ -193,8 +193,12 @@ impl Cluster {
         if let Some(loss) = self.loss.filter(|_| self.flows[flow].doomed) {
             let since = loss.at.max(self.flows[flow].ends[side].last_call);
             let waited = self.now().saturating_sub(since);
+            // A dial that got through before its rail broke has sent nothing that could fail.
+            let may_dial_on = self.flows[flow].ends[side].comm.is_none()
+                && self.world.borrow().plan.scenario == Scenario::Partition;
+            let limit = loss.noticed_within + if may_dial_on { 8 * SECOND } else { 0 };
             assert!(
-                waited <= loss.noticed_within,
+                waited <= limit,
                 "flow {flow} side {side} has no error after {waited} us"
             );
         }

@@ -158,7 +158,13 @@ impl World {
             Cargo::Delivered(serial) => {
                 self.soon(Event::Complete(packet.to, serial, Err(unreachable())))
             }
-            Cargo::Accepted | Cargo::Hangup(_) => self.held.push(packet),
+            Cargo::Accepted => {
+                for link in self.links_on(packet.to) {
+                    self.notify(packet.to, Notice::Down(link, unreachable()));
+                }
+                self.send(packet.to, packet.from, Cargo::Hangup(Fault::Closed));
+            }
+            Cargo::Hangup(_) => self.held.push(packet),
         }
     }
 
