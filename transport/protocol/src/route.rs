@@ -373,12 +373,16 @@ impl<I: Io> Node<I> {
         let peer = &mut self.peers[id];
         let route = &mut peer.routes[index];
         let sent = stamp.min(self.ticks);
+        peer.watch.answered(&peer.name);
+        if sent < route.dialled_at.max(route.probing.answered) {
+            return;
+        }
         route.backoff = 0;
         route.probing = Probing {
-            answered: route.probing.answered.max(sent),
-            round_trip: (route.probing.round_trip + (self.ticks - sent)) / 2,
+            answered: sent,
+            // It rises slowly, or one probe that an outage held back would delay the next failover.
+            round_trip: (self.ticks - sent).min(route.probing.round_trip + 1),
             ..Probing::default()
         };
-        peer.watch.answered(&peer.name);
     }
 }

@@ -20,6 +20,10 @@ pub(crate) struct Send {
     pub stage: Stage,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost an allocation per message"
+)]
 pub(crate) enum Stage {
     /// For a grant, since the given tick.
     Waiting {

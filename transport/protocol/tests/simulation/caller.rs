@@ -5,6 +5,7 @@ use ofi_protocol::{CommId, Error, MAX_RECEIVES, Posting};
 use crate::cluster::Cluster;
 use crate::ledger::{RECEIVER, SENDER, State, buffer, request};
 use crate::plan::{MS, SECOND, Scenario};
+use crate::trouble::VICTIM;
 use crate::world::Event;
 
 enum Outcome {
@@ -191,11 +192,18 @@ impl Cluster {
     /// An end that waits for a lost peer must hear of it in time.
     fn wait(&self, flow: usize, side: usize) -> Outcome {
         if let Some(loss) = self.loss.filter(|_| self.flows[flow].doomed) {
-            let since = loss.at.max(self.flows[flow].ends[side].last_call);
+            let end = &self.flows[flow].ends[side];
+            // While one direction works, stripes that land still show that the peer lives.
+            let landed = self.world.borrow().hosts[VICTIM]
+                .rails
+                .iter()
+                .map(|rail| rail.last_landing)
+                .max();
+            let since = loss.at.max(end.last_call).max(landed.unwrap_or(0));
             let waited = self.now().saturating_sub(since);
             // A dial that got through before its rail broke has sent nothing that could fail.
-            let may_dial_on = self.flows[flow].ends[side].comm.is_none()
-                && self.world.borrow().plan.scenario == Scenario::Partition;
+            let may_dial_on =
+                end.comm.is_none() && self.world.borrow().plan.scenario == Scenario::Partition;
             let limit = loss.noticed_within + if may_dial_on { 8 * SECOND } else { 0 };
             assert!(
                 waited <= limit,

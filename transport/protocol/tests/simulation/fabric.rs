@@ -306,10 +306,14 @@ impl Io for Fabric {
         let world = &mut *self.world.borrow_mut();
         let posted_at = world.ledger.finish(request, position, size).posted_at;
         let waited = world.now - posted_at.max(world.health_changed);
-        let is_timed = matches!(world.plan.scenario, Scenario::Failover | Scenario::Flapping);
-        if is_timed && request.0 % 2 == RECEIVER {
-            assert!(waited <= SECOND, "traffic resumed only after {waited} us");
-        }
+        let limit = match world.plan.scenario {
+            Scenario::Failover => SECOND,
+            // One failure can hold back the records that would show a second.
+            Scenario::Flapping => SECOND * 3 / 2,
+            _ => return,
+        };
+        let is_late = request.0 % 2 == RECEIVER && waited > limit;
+        assert!(!is_late, "traffic resumed only after {waited} us");
     }
 
     fn fail(&mut self, request: Request) {

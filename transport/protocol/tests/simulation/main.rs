@@ -21,7 +21,7 @@ use cluster::Cluster;
 use fastrand::Rng;
 use plan::{Plan, Scenario};
 
-const DEFAULT_SCHEDULES: u64 = 5000;
+const DEFAULT_SCHEDULES: u64 = 10_000;
 
 fn setting(name: &str) -> Option<u64> {
     let value = std::env::var(name).ok()?;

@@ -11,7 +11,7 @@ use crate::world::{Cargo, Event, Health, Notice};
 use fastrand::Rng;
 
 /// The node that is killed, cut off, or leaves.
-const VICTIM: usize = 0;
+pub const VICTIM: usize = 0;
 const SILENT: Health = Health::Silent {
     outgoing: true,
     incoming: true,
