@@ -326,7 +326,8 @@ impl<I: Io> Node<I> {
                 }
             } else if waited > DIAL_PATIENCE[usize::from(peer.primary.is_none())] {
                 self.close_route(id, index);
-            } else if !self.config.connected && waited.is_multiple_of(call_interval) {
+            } else if waited.is_multiple_of(call_interval) {
+                // On a connection that is up but unanswered, this also brings out its failure.
                 route.owed.call = true;
                 peer.routes_owe = true;
                 peer.schedule(&mut self.unflushed);

@@ -4,7 +4,7 @@ use ofi_protocol::{CommId, Error, MAX_RECEIVES, Posting};
 
 use crate::cluster::Cluster;
 use crate::ledger::{RECEIVER, SENDER, State, buffer, request};
-use crate::plan::{MS, SECOND, Scenario};
+use crate::plan::{MS, SECOND};
 use crate::trouble::VICTIM;
 use crate::world::Event;
 
@@ -201,12 +201,8 @@ impl Cluster {
                 .max();
             let since = loss.at.max(end.last_call).max(landed.unwrap_or(0));
             let waited = self.now().saturating_sub(since);
-            // A dial that got through before its rail broke has sent nothing that could fail.
-            let may_dial_on =
-                end.comm.is_none() && self.world.borrow().plan.scenario == Scenario::Partition;
-            let limit = loss.noticed_within + if may_dial_on { 8 * SECOND } else { 0 };
             assert!(
-                waited <= limit,
+                waited <= loss.noticed_within,
                 "flow {flow} side {side} has no error after {waited} us"
             );
         }
