@@ -1,0 +1,53 @@
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use libfabric_sys::{fid, fid_domain, fid_fabric};
+
+use crate::fid::Fid;
+use crate::{Info, Libfabric, Result};
+
+pub struct Fabric {
+    pub(crate) fid: Fid<fid_fabric>,
+}
+
+// SAFETY: the threading model is the domain's; calls on a fabric are always thread safe.
+unsafe impl Send for Fabric {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Fabric {}
+
+impl Fabric {
+    pub fn open(info: &Info) -> Result<Arc<Self>> {
+        let open = Libfabric::loaded().library.fabric;
+        // SAFETY: the info owns its fabric attributes.
+        let fid = Fid::open("fi_fabric", |out| unsafe {
+            open((*info.ptr()).fabric_attr, out, ptr::null_mut())
+        })?;
+        Ok(Arc::new(Self { fid }))
+    }
+
+    /// Whether it is safe to block on the descriptor of `queue`, one of this fabric's.
+    pub(crate) fn may_wait(&self, mut queue: *mut fid) -> bool {
+        // SAFETY: both objects are open.
+        unsafe { call!(self.fid.ptr() => ops.trywait(self.fid.ptr(), &mut queue, 1)) == 0 }
+    }
+}
+
+pub struct Domain {
+    pub(crate) fid: Fid<fid_domain>,
+    pub(crate) fabric: Arc<Fabric>,
+}
+
+impl Domain {
+    pub fn open(fabric: &Arc<Fabric>, info: &Info) -> Result<Rc<Self>> {
+        let parent = fabric.fid.ptr();
+        // SAFETY: the fabric is open and the info is valid.
+        let fid = Fid::open("fi_domain", |out| unsafe {
+            call!(parent => ops.domain(parent, info.ptr(), out, ptr::null_mut()))
+        })?;
+        Ok(Rc::new(Self {
+            fid,
+            fabric: fabric.clone(),
+        }))
+    }
+}
