@@ -1,0 +1,366 @@
+//! A comm as NCCL uses it: checking each call's arguments, and passing it to the protocol.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+
+use ofi_fabric::MemoryKind;
+use ofi_protocol::{Buffer, CommId, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Posting};
+use ofi_settings::Settings;
+use ofi_tracing::{CommTrace, Fields, Range as Traced};
+
+use crate::node::{Core, Node};
+use crate::registry::{DmaBuf, MemoryHandle, Range};
+use crate::request::{Request, Requests};
+use crate::{Error, Result, cuda};
+
+/// One buffer of a send, receive or flush. An empty one needs no address or handle.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub address: usize,
+    pub size: usize,
+    pub tag: i32,
+    pub memory: Option<&'a MemoryHandle>,
+    /// NCCL's handle for its profiler, or zero.
+    pub profiled_as: usize,
+}
+
+/// What a comm needs to know of its provider and the settings.
+#[derive(Clone)]
+pub(crate) struct Rules {
+    pub settings: Arc<Settings>,
+    pub gpudirect: bool,
+    pub max_message: usize,
+}
+
+/// Dropping it closes it, after which nothing touches the memory of its requests.
+pub struct Comm {
+    pub(crate) node: Arc<Node>,
+    pub(crate) trace: CommTrace,
+    id: CommId,
+    sending: bool,
+    rules: Rules,
+    requests: Requests,
+    flushes: Requests,
+    /// Numbers the requests, for traces.
+    started: AtomicU32,
+    /// A bit for each rail that has written to a finished receive since the last flush.
+    unflushed: AtomicU8,
+}
+
+impl Comm {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        id: CommId,
+        sending: bool,
+        rules: Rules,
+    ) -> Result<Box<Self>> {
+        crate::descriptors::sweep();
+        Ok(Box::new(Self {
+            trace: node.with(|core| core.trace(id))?,
+            node,
+            id,
+            sending,
+            rules,
+            requests: Requests::default(),
+            flushes: Requests::default(),
+            started: 0.into(),
+            unflushed: 0.into(),
+        }))
+    }
+
+    /// # Safety
+    /// The memory stays allocated until it is deregistered, and is left alone while a request uses it.
+    pub unsafe fn register(
+        &self,
+        address: usize,
+        len: usize,
+        on_gpu: bool,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<Box<MemoryHandle>> {
+        if on_gpu && !self.rules.gpudirect {
+            return Err(Error::argument(
+                "GPU memory cannot be registered, since GPUDirect is off on this provider",
+            ));
+        }
+        if address.checked_add(len).is_none() || (address == 0 && len > 0) {
+            return Err(Error::argument(format_args!(
+                "{len} bytes at {address:#x} are not memory"
+            )));
+        }
+        let kind = if on_gpu {
+            MemoryKind::Cuda {
+                device: cuda::device_of(address),
+            }
+        } else {
+            MemoryKind::Host
+        };
+        let range = Range {
+            address,
+            len,
+            kind,
+            sending: self.sending,
+        };
+        let (cached, dmabuf) = (
+            !self.rules.settings.mr_cache_disable,
+            dmabuf.filter(|_| self.rules.gpudirect),
+        );
+        let region = self.node.with(|core| {
+            // NCCL cannot fall back for its own buffers, and the peer-memory module may serve where DMA-BUF does not.
+            core.io
+                .register(range, dmabuf.as_ref(), cached)
+                .or_else(|error| match dmabuf {
+                    Some(_) => core.io.register(range, None, cached).map_err(|_| error),
+                    None => Err(error),
+                })
+        })?;
+        let region = region.map_err(|error| {
+            error.during(format_args!(
+                "registering {len} bytes of {kind:?} memory (is `ulimit -l` high enough?)"
+            ))
+        })?;
+        Ok(Box::new(MemoryHandle {
+            region,
+            range,
+            node: self.node_address(),
+        }))
+    }
+
+    /// Aborts the comm if one of its requests still uses the memory.
+    pub fn deregister(&self, memory: &MemoryHandle) -> Result<()> {
+        if memory.node != self.node_address() {
+            return Err(Error::argument(
+                "the memory handle belongs to another communicator or device",
+            ));
+        }
+        // A node that has shut down has let go of all memory.
+        let _ = self.node.with_flush(|core| {
+            core.release(self.id, memory.region);
+            core.io.flushes.release(self.id, memory.region);
+            core.io.deregister(memory.region);
+        });
+        Ok(())
+    }
+
+    #[inline]
+    fn node_address(&self) -> usize {
+        Arc::as_ptr(&self.node).addr()
+    }
+
+    /// The message's buffer, and how much of it is registered.
+    #[inline]
+    fn locate(&self, message: &Message) -> Result<(Buffer, usize)> {
+        if message.size == 0 {
+            return Ok((
+                Buffer {
+                    address: 1,
+                    region: u32::MAX,
+                },
+                0,
+            ));
+        }
+        let memory = message.memory.filter(|memory| {
+            memory.node == self.node_address() && memory.range.sending == self.sending
+        });
+        match memory.and_then(|memory| memory.locate(message.address)) {
+            Some((buffer, room @ 1..)) => Ok((buffer, room.min(message.size))),
+            _ => Err(unregistered(message)),
+        }
+    }
+
+    /// `None` means "try again".
+    #[inline]
+    pub fn send(&self, message: Message) -> Result<Option<&Request>> {
+        let (buffer, size) = self.locate(&message)?;
+        if size < message.size || size > self.rules.max_message || !self.sending {
+            return Err(self.refuse_send(&message));
+        }
+        let size = size as u32;
+        self.start(
+            MAX_SENDS,
+            1,
+            Traced::Send,
+            size,
+            message.profiled_as,
+            |core, request| core.send(self.id, buffer, size, message.tag, request),
+        )
+    }
+
+    #[cold]
+    fn refuse_send(&self, message: &Message) -> Error {
+        if !self.sending {
+            Error::argument("isend was called on a receiving comm")
+        } else if message.size > self.rules.max_message {
+            Error::argument(format_args!(
+                "a message of {} bytes is over the limit of {}",
+                message.size, self.rules.max_message
+            ))
+        } else {
+            unregistered(message)
+        }
+    }
+
+    /// `flagged` is NCCL's hint that the GPU polls the buffers. `None` means "try again".
+    #[inline]
+    pub fn receive<'a>(
+        &self,
+        group: impl ExactSizeIterator<Item = Message<'a>>,
+        flagged: bool,
+    ) -> Result<Option<&Request>> {
+        let count = group.len();
+        if !(1..=MAX_GROUP).contains(&count) || self.sending {
+            return Err(Error::argument(format_args!(
+                "irecv takes a receiving comm and 1 to {MAX_GROUP} buffers, not {count}"
+            )));
+        }
+        let mut postings = arrayvec::ArrayVec::<_, MAX_GROUP>::new();
+        let (mut total, mut profiled_as) = (0u32, 0);
+        for message in group {
+            // A receive's size is only an upper bound, so it may shrink to what can be filled.
+            let (buffer, capacity) = self.locate(&message)?;
+            let capacity = capacity.min(self.rules.max_message) as u32;
+            postings.push(Posting {
+                buffer,
+                capacity,
+                tag: message.tag,
+            });
+            (total, profiled_as) = (total.saturating_add(capacity), message.profiled_as);
+        }
+        self.start(
+            MAX_RECEIVES,
+            count,
+            Traced::Recv,
+            total,
+            profiled_as,
+            |core, request| core.receive(self.id, &postings, flagged, request),
+        )
+    }
+
+    #[inline]
+    fn start(
+        &self,
+        limit: usize,
+        count: usize,
+        range: Traced,
+        bytes: u32,
+        profiled_as: usize,
+        post: impl FnOnce(
+            &mut Core,
+            ofi_protocol::Request,
+        ) -> std::result::Result<bool, ofi_protocol::Error>,
+    ) -> Result<Option<&Request>> {
+        let started = self.node.with(|core| {
+            let Some(request) = self.requests.find_free(self, limit) else {
+                return core
+                    .failure(self.id)
+                    .map_or(Ok(None), |error| Err(Error::from(error)));
+            };
+            let seq = self.started.load(Relaxed);
+            self.started.store(seq.wrapping_add(1), Relaxed);
+            request.begin(
+                count,
+                self.node.polls(),
+                self.trace.begin_request(
+                    range,
+                    Fields {
+                        rail: 0,
+                        bytes,
+                        seq,
+                    },
+                    profiled_as,
+                ),
+            );
+            match post(core, request.token()) {
+                Ok(true) => Ok(Some(request)),
+                refused => {
+                    request.withdraw();
+                    Ok(refused.map(|_| None)?)
+                }
+            }
+        })??;
+        if started.is_none() {
+            self.node.poll()?;
+        }
+        Ok(started)
+    }
+
+    #[inline]
+    pub(crate) fn note_written(&self, rails: u8) {
+        if rails & !self.unflushed.load(Relaxed) != 0 {
+            self.unflushed.fetch_or(rails, Relaxed);
+        }
+    }
+
+    /// Makes finished receives visible to the GPU. `None` means that they are.
+    pub fn flush<'a>(&self, group: impl Iterator<Item = Message<'a>>) -> Result<Option<&Request>> {
+        let on_gpu = |message: &Message| {
+            message.size > 0
+                && message
+                    .memory
+                    .is_some_and(|memory| memory.range.kind != MemoryKind::Host)
+        };
+        let settings = &self.rules.settings;
+        // One read on a rail flushes all that the rail has written.
+        let Some(last) = group
+            .filter(on_gpu)
+            .last()
+            .filter(|_| !settings.gdr_flush_disable)
+        else {
+            return Ok(None);
+        };
+        if settings.cuda_flush_enable {
+            return cuda::flush().map(|()| None);
+        }
+        let (buffer, _) = self.locate(&last)?;
+        self.node.with(|core| {
+            let request = self.flushes.find_free(self, MAX_SENDS).ok_or_else(|| {
+                Error::usage(format_args!("over {MAX_SENDS} flushes are unfinished"))
+            })?;
+            // With no receive finished since the last flush, that one may still be under way.
+            let rails = match self.unflushed.swap(0, Relaxed) {
+                0 => u8::MAX >> (8 - core.io.ports.len()),
+                rails => rails,
+            };
+            let fields = Fields {
+                rail: rails.trailing_zeros() as u8,
+                bytes: last.size as u32,
+                seq: self.started.load(Relaxed),
+            };
+            request.begin(
+                1,
+                self.node.polls(),
+                self.trace.begin(Traced::Flush, fields),
+            );
+            core.io.start_flush(self.id, request.token(), buffer, rails);
+            Ok(Some(request))
+        })?
+    }
+
+    #[cold]
+    pub(crate) fn failure(&self) -> Error {
+        self.node
+            .with(|core| {
+                core.failure(self.id)
+                    .unwrap_or(ofi_protocol::Error::Aborted)
+            })
+            .map_or_else(|error| error, Error::from)
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        let peer = self.node.with_flush(|core| {
+            core.io.flushes.forget(self.id);
+            core.close(self.id)
+        });
+        // The process may exit next, by a way that runs no handlers.
+        self.node.linger(peer.ok().flatten().as_slice());
+    }
+}
+
+#[cold]
+fn unregistered(message: &Message) -> Error {
+    Error::argument(format_args!(
+        "the {} bytes at {:#x} are not covered by a memory handle of this comm",
+        message.size, message.address
+    ))
+}

@@ -1,0 +1,132 @@
+//! One communicator's use of the transport, and the making of its connections.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use ofi_fabric::sys::{FI_TC_BEST_EFFORT, FI_TC_SCAVENGER, FI_TC_UNSPEC};
+use ofi_protocol::ListenerId;
+use parking_lot::Mutex;
+
+use crate::comm::Rules;
+use crate::node::Node;
+use crate::runtime::SLOTS;
+use crate::{Comm, HANDLE_SIZE, Result, Runtime};
+
+/// Dropping it closes whatever it has left open.
+pub struct Context {
+    runtime: Arc<Runtime>,
+    id: u64,
+    /// `None` where one context stands for every communicator.
+    slot: Option<usize>,
+    /// NCCL never closes the listeners of connections that it abandons, so they are freed here.
+    listeners: Arc<Listeners>,
+}
+
+type Listeners = Mutex<std::collections::HashMap<usize, Arc<Listener>>>;
+
+pub struct Listener {
+    node: Arc<Node>,
+    id: ListenerId,
+    rules: Rules,
+    siblings: Arc<Listeners>,
+}
+
+impl Context {
+    /// The context of one communicator.
+    pub fn new() -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let (runtime, slot) = Runtime::join(id)?;
+        Ok(Self {
+            runtime,
+            id,
+            slot: Some(slot),
+            listeners: Arc::default(),
+        })
+    }
+
+    /// The context of tables that have none. Their communicators are told apart by thread, since
+    /// each makes its connections on a thread of its own.
+    pub fn for_all_communicators() -> Result<Self> {
+        let mut context = Self::new()?;
+        context.slot = None;
+        Ok(context)
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    fn node(&self, device: usize, traffic_class: Option<u32>) -> Result<Arc<Node>> {
+        static NEXT_SLOT: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static THREAD_SLOT: Cell<usize> = Cell::new(NEXT_SLOT.fetch_add(1, Relaxed) % SLOTS));
+        // NCCL leaves the numbers' meaning to the plugin: here they count libfabric's named classes.
+        let named = traffic_class
+            .map(|class| FI_TC_BEST_EFFORT.saturating_add(class))
+            .filter(|&class| class <= FI_TC_SCAVENGER);
+        self.runtime.node(
+            self.id,
+            device,
+            self.slot.unwrap_or_else(|| THREAD_SLOT.get()),
+            named.unwrap_or(FI_TC_UNSPEC),
+        )
+    }
+
+    /// The listener lives until it is closed, or the context is dropped.
+    pub fn listen(
+        &self,
+        device: usize,
+        traffic_class: Option<u32>,
+    ) -> Result<(Arc<Listener>, [u8; HANDLE_SIZE])> {
+        let node = self.node(device, traffic_class)?;
+        let (id, handle) = node.with(|core| core.listen(self.id))??;
+        let listener = Arc::new(Listener {
+            node,
+            id,
+            rules: self.runtime.rules(),
+            siblings: self.listeners.clone(),
+        });
+        self.listeners
+            .lock()
+            .insert(Arc::as_ptr(&listener).addr(), listener.clone());
+        Ok((listener, handle))
+    }
+
+    /// `None` means "call again with the same handle".
+    pub fn connect(
+        &self,
+        device: usize,
+        traffic_class: Option<u32>,
+        handle: &[u8; HANDLE_SIZE],
+    ) -> Result<Option<Box<Comm>>> {
+        let node = self.node(device, traffic_class)?;
+        let comm = node.with_attention(|core| core.connect(self.id, handle))??;
+        comm.map(|comm| Comm::new(node, comm, true, self.runtime.rules()))
+            .transpose()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.listeners.lock().clear();
+        self.runtime.leave(self.id);
+    }
+}
+
+impl Listener {
+    /// `None` means "call again".
+    pub fn accept(&self) -> Result<Option<Box<Comm>>> {
+        let comm = self.node.with_attention(|core| core.accept(self.id))??;
+        comm.map(|comm| Comm::new(self.node.clone(), comm, false, self.rules.clone()))
+            .transpose()
+    }
+
+    /// Returns the context's reference, which is the last one unless the caller holds another.
+    pub fn close(&self) -> Option<Arc<Self>> {
+        let _ = self.node.with_flush(|core| core.close_listener(self.id));
+        self.siblings
+            .lock()
+            .remove(&std::ptr::from_ref(self).addr())
+    }
+}

@@ -1,0 +1,43 @@
+//! The transport over libfabric: it runs the protocol's nodes on real NICs, threads and memory.
+//!
+//! A [`Context`] is one NCCL communicator. Its [`Comm`]s hand each call to a `node`, which holds
+//! the protocol's state and its `rails`. A rail is a `port` (one libfabric domain) that the caller
+//! polls, plus on tcp some ports that `lane` threads poll. The `keeper` polls when nobody does.
+
+mod address;
+mod comm;
+mod context;
+mod cuda;
+mod descriptors;
+mod device;
+mod environment;
+mod error;
+mod flush;
+mod frames;
+mod keeper;
+mod lane;
+mod nccl_protocols;
+mod node;
+mod place;
+mod port;
+mod provider;
+mod rails;
+mod registry;
+mod request;
+mod runtime;
+mod startup;
+mod worker;
+
+pub use comm::{Comm, Message};
+pub use context::{Context, Listener};
+pub use device::Properties;
+pub use error::{Error, ErrorKind, Result};
+pub use ofi_protocol::wire::HANDLE_SIZE;
+pub use ofi_protocol::{MAX_GROUP, MAX_RAILS};
+pub use registry::{DmaBuf, MemoryHandle};
+pub use request::Request;
+pub use runtime::{Runtime, aborts_on_error};
+
+fn random() -> u64 {
+    getrandom::u64().expect("the kernel has random numbers")
+}

@@ -1,0 +1,239 @@
+//! A protocol node on its rails, behind the one lock that a call takes.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use ofi_protocol::{Config, PeerId, TICK};
+use parking_lot::Mutex;
+
+use crate::port::Event;
+use crate::rails::Rails;
+use crate::{Error, Result};
+
+/// How long a closing node waits for its farewells to leave.
+const FAREWELL_PATIENCE: Duration = Duration::from_millis(20);
+const LINGER_PAUSE: Duration = Duration::from_micros(50);
+
+pub(crate) type Core = ofi_protocol::Node<Rails>;
+
+pub(crate) struct Node {
+    /// `None` once it has shut down.
+    state: Mutex<Option<State>>,
+    /// Counts polls, so that a sweep over many requests needs only one.
+    polls: AtomicU32,
+    /// The count that the keeper last saw.
+    polls_tended: AtomicU32,
+    /// Asks whoever is polling to do the chores, so that the keeper need not take the lock from them.
+    chores_due: AtomicBool,
+}
+
+struct State {
+    core: Core,
+    next_tick: Instant,
+}
+
+impl Node {
+    pub fn new(config: Config, rails: Rails) -> Self {
+        let state = State {
+            core: Core::new(config, rails),
+            next_tick: Instant::now() + TICK,
+        };
+        Self {
+            state: Mutex::new(Some(state)),
+            polls: 0.into(),
+            polls_tended: 0.into(),
+            chores_due: false.into(),
+        }
+    }
+
+    #[inline]
+    fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Result<T> {
+        match &mut *self.state.lock() {
+            Some(state) => Ok(action(state)),
+            None => Err(Error::usage(
+                "the plugin has shut down: the communicator is finalized, or the process is exiting",
+            )),
+        }
+    }
+
+    /// Calls the protocol, and then gives it the events that the call caused.
+    #[inline]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Core) -> T) -> Result<T> {
+        self.with_state(|state| {
+            let result = action(&mut state.core);
+            if !state.core.io.events.is_empty() {
+                settle(&mut state.core);
+            }
+            result
+        })
+    }
+
+    /// Like `with`, after a poll that also drives connection set-up, and with a flush at the end.
+    pub fn with_attention<T>(&self, action: impl FnOnce(&mut Core) -> T) -> Result<T> {
+        self.with_state(|state| {
+            let rails = &mut state.core.io;
+            rails
+                .ports
+                .iter_mut()
+                .for_each(|port| port.poll_connections(&mut rails.events));
+            self.progress(state);
+            let result = action(&mut state.core);
+            settle(&mut state.core);
+            result
+        })
+    }
+
+    /// Like `with`, for a call that may fence links or leave records to send.
+    pub fn with_flush<T>(&self, action: impl FnOnce(&mut Core) -> T) -> Result<T> {
+        self.with(|core| {
+            let result = action(core);
+            settle(core);
+            result
+        })
+    }
+
+    #[inline]
+    pub fn polls(&self) -> u32 {
+        self.polls.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn poll(&self) -> Result<()> {
+        self.with_state(|state| self.progress(state)).map(drop)
+    }
+
+    /// Returns whether anything happened.
+    fn progress(&self, state: &mut State) -> bool {
+        self.polls.store(self.polls().wrapping_add(1), Relaxed);
+        state.core.flush();
+        let rails = &mut state.core.io;
+        for port in &mut rails.ports {
+            port.poll(&mut rails.events);
+            if port.is_connecting() {
+                port.poll_connections(&mut rails.events);
+            }
+        }
+        if !rails.flushes.is_empty() {
+            rails.post_flushes();
+        }
+        let mut eventful = dispatch(&mut state.core);
+        if self.chores_due.load(Relaxed) {
+            self.chores_due.store(false, Relaxed);
+            eventful |= state.do_chores();
+            settle(&mut state.core);
+        } else if eventful {
+            settle(&mut state.core);
+        }
+        eventful
+    }
+
+    /// The keeper's visit. Returns whether it found something happening that nobody else polls for.
+    pub fn tend(&self) -> bool {
+        self.chores_due.store(true, Relaxed);
+        let unattended = self.polls() == self.polls_tended.load(Relaxed);
+        let eventful = unattended
+            && self
+                .with_state(|state| self.progress(state))
+                .unwrap_or(false);
+        self.polls_tended.store(self.polls(), Relaxed);
+        eventful
+    }
+
+    /// Polls until the peers have what they need from us, or have been silent too long.
+    pub fn linger(&self, peers: &[PeerId]) {
+        let waiting = |core: &mut Core| peers.iter().filter(|&&peer| core.linger(peer)).count() > 0;
+        if self.with_flush(waiting).unwrap_or(false) {
+            while self.with_attention(waiting).unwrap_or(false) {
+                std::thread::sleep(LINGER_PAUSE);
+            }
+        }
+    }
+
+    pub fn shut_down(&self) {
+        self.linger(&self.with(|core| core.peers()).unwrap_or_default());
+        let _ = self.with_flush(Core::bid_farewell);
+        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        while self
+            .with_attention(|core| core.io.frames.has_sends())
+            .unwrap_or(false)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(LINGER_PAUSE);
+        }
+        self.abandon();
+    }
+
+    /// Closes everything without a word to the peers. Later calls fail.
+    pub fn abandon(&self) {
+        *self.state.lock() = None;
+    }
+}
+
+impl State {
+    #[cold]
+    fn do_chores(&mut self) -> bool {
+        let rails = &mut self.core.io;
+        rails
+            .ports
+            .iter_mut()
+            .for_each(|port| port.do_chores(&mut rails.events));
+        rails.expire_flushes();
+        let eventful = dispatch(&mut self.core);
+        let now = Instant::now();
+        if now >= self.next_tick {
+            // Ticks keep pace with the clock, but those missed while stopped are not made up.
+            self.next_tick = (self.next_tick + TICK).max(now + TICK / 2);
+            self.core.tick();
+        }
+        eventful
+    }
+}
+
+/// Flushes and dispatches until neither gives the other more to do.
+fn settle(core: &mut Core) {
+    dispatch(core);
+    core.flush();
+    // A fabric that fails every post would keep this going, so the rest waits for the next poll.
+    if dispatch(core) {
+        core.flush();
+        dispatch(core);
+    }
+}
+
+/// Gives the protocol every waiting event. Returns whether there were any.
+fn dispatch(core: &mut Core) -> bool {
+    let mut eventful = false;
+    while let Some(event) = core
+        .io
+        .events
+        .pop_front()
+        .or_else(|| core.io.lanes.next_event())
+    {
+        eventful = true;
+        match event {
+            Event::Frame { rail, slot, len } => {
+                let start = core.io.ports[usize::from(rail)].frame_at(slot);
+                // SAFETY: the provider has filled the buffer, which stays ours until it is recycled.
+                core.on_frame(rail, unsafe {
+                    std::slice::from_raw_parts(start, len as usize)
+                });
+                core.io.ports[usize::from(rail)].recycle(slot);
+            }
+            Event::FrameSent { frame, receipt } => {
+                core.io.frames.end_send(frame);
+                receipt
+                    .into_iter()
+                    .for_each(|receipt| core.on_frame_sent(receipt));
+            }
+            Event::StripeSent(id) => core.on_stripe_sent(id, Ok(())),
+            Event::StripeFailed(id, fault) => core.on_stripe_sent(id, Err(*fault)),
+            Event::Landed { rail, immediate } => core.on_landed(rail, immediate),
+            Event::Flushed { flush, rail } => core.io.on_flushed(flush, rail),
+            Event::Call(call) => core.on_call(call.0, &call.1, call.2),
+            Event::Up(link) => core.on_link_up(link),
+            Event::Down(link, fault) => core.on_link_down(link, *fault),
+            Event::Closed(link) => core.on_link_closed(link),
+        }
+    }
+    eventful
+}

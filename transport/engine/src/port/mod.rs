@@ -1,0 +1,204 @@
+//! A port: one libfabric domain on one NIC, with the links that end there.
+
+mod links;
+mod poll;
+mod post;
+mod regions;
+
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ofi_fabric::sys::{FI_READ, FI_RECV, fi_addr_t};
+use ofi_fabric::{
+    CompletionQueue, ConnectionRequest, Contexts, Domain, Endpoint, Fabric, Listener, Region,
+    SharedReceives,
+};
+use ofi_protocol::{Address, Fault, LinkId, Purpose, Receipt, StripeId};
+
+use crate::Result;
+use crate::frames::Pages;
+use crate::provider::Provider;
+
+pub(crate) enum Event {
+    /// A frame waits in one of the rail's receive buffers.
+    Frame {
+        rail: u8,
+        slot: u16,
+        len: u32,
+    },
+    /// The receipt is missing if the send failed.
+    FrameSent {
+        frame: u32,
+        receipt: Option<Receipt>,
+    },
+    StripeSent(StripeId),
+    StripeFailed(StripeId, Box<Fault>),
+    Landed {
+        rail: u8,
+        immediate: u64,
+    },
+    Flushed {
+        flush: u32,
+        rail: u8,
+    },
+    Call(Box<(u8, Vec<u8>, ConnectionRequest)>),
+    Up(LinkId),
+    Down(LinkId, Box<Fault>),
+    Closed(LinkId),
+}
+
+pub(crate) type Events = VecDeque<Event>;
+
+/// What a posted operation is for.
+#[derive(Clone, Copy)]
+enum Work {
+    Receive {
+        slot: u16,
+    },
+    Frame {
+        link: LinkId,
+        frame: u32,
+        receipt: Receipt,
+    },
+    Stripe {
+        link: LinkId,
+        id: StripeId,
+    },
+    Expect {
+        link: LinkId,
+        immediate: u32,
+    },
+    Flush {
+        flush: u32,
+    },
+}
+
+/// What all the ports of one rail have in common.
+#[derive(Clone)]
+pub(crate) struct Rail {
+    pub provider: Arc<Provider>,
+    pub nic: usize,
+    pub index: u8,
+    /// libfabric's traffic classes for frames and for stripes.
+    pub control_class: u32,
+    pub bulk_class: u32,
+}
+
+/// The fields close in this order: endpoints, then regions, then the memory that both refer to.
+pub(crate) struct Port {
+    /// By `LinkId::index`.
+    links: Vec<Option<Link>>,
+    /// The connectionless endpoints, by purpose. Stripes have their own, because only closing an
+    /// endpoint fences it, and the control address must never change.
+    ends: [Option<End>; 3],
+    listener: Option<Arc<Listener>>,
+    shared_receives: Option<Rc<SharedReceives>>,
+    /// By the registry's id.
+    regions: Vec<Option<(Purpose, Region)>>,
+    /// By the frame pool's chunk, where sends need one.
+    frame_regions: Vec<Option<Region>>,
+    inbox_region: Option<Region>,
+    queue: Rc<CompletionQueue>,
+    domain: Rc<Domain>,
+    /// Receive buffers, and one more that flushes read into. A lane has none.
+    inbox: Option<Pages>,
+    unposted: Vec<u16>,
+    contexts: Contexts<Work>,
+    /// Counts down the rounds of chores during which a new connection gets close attention.
+    connecting: u8,
+    rail: Rail,
+}
+
+// SAFETY: every clone of the `Rc`s is inside the port, so they change threads together.
+unsafe impl Send for Port {}
+
+struct Link {
+    id: LinkId,
+    purpose: Purpose,
+    endpoint: Option<Rc<Endpoint>>,
+    peer: fi_addr_t,
+    /// Connected: is up. Connectionless: has taken a frame.
+    established: bool,
+}
+
+struct End {
+    endpoint: Rc<Endpoint>,
+    address: Address,
+    peers: HashMap<Address, fi_addr_t>,
+}
+
+impl Port {
+    /// A port that carries frames, and is polled by the node's callers.
+    pub fn open_main(rail: Rail) -> Result<(Self, Address)> {
+        let mut port = Self::open(rail, false)?;
+        let provider = port.rail.provider.clone();
+        let address = port.address(Purpose::Control)?;
+        if provider.connected {
+            port.shared_receives = Some(SharedReceives::open(
+                &port.queue,
+                &provider.nics[port.rail.nic],
+            )?);
+        }
+        let count = provider.limits.posted_frames;
+        let memory = port
+            .inbox
+            .insert(Pages::new(count + 1, provider.limits.frame))
+            .memory();
+        port.inbox_region = port.register_own(&memory, FI_RECV | FI_READ)?;
+        port.unposted.extend((0..count as u16).rev());
+        port.post_receives()?;
+        Ok((port, address))
+    }
+
+    /// A port that carries only stripes, and that a thread can sleep on.
+    pub fn open_lane(rail: Rail) -> Result<Self> {
+        Self::open(rail, true)
+    }
+
+    fn open(rail: Rail, waitable: bool) -> Result<Self> {
+        let info = &rail.provider.nics[rail.nic];
+        let fabric = Fabric::open(info)?;
+        let domain = Domain::open(&fabric, info)?;
+        Ok(Self {
+            links: Vec::new(),
+            ends: [None, None, None],
+            listener: rail
+                .provider
+                .connected
+                .then(|| Listener::open(&fabric, info, waitable))
+                .transpose()?,
+            shared_receives: None,
+            regions: Vec::new(),
+            frame_regions: Vec::new(),
+            inbox_region: None,
+            queue: CompletionQueue::open(&domain, rail.provider.limits.completions, waitable)?,
+            domain,
+            inbox: None,
+            unposted: Vec::new(),
+            contexts: Contexts::default(),
+            connecting: 0,
+            rail,
+        })
+    }
+
+    #[inline]
+    fn link(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.links
+            .get_mut(id.index())?
+            .as_mut()
+            .filter(|link| link.id == id)
+    }
+}
+
+/// The entry of a table that grows to hold it.
+pub(crate) fn entry<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+    if table.len() <= index {
+        table.resize_with(index + 1, || None);
+    }
+    &mut table[index]
+}
+
+fn fault(error: impl ToString) -> Box<Fault> {
+    Box::new(Fault::Other(error.to_string()))
+}

@@ -1,0 +1,87 @@
+//! The libfabric provider in use, and how it must be driven.
+
+mod choice;
+mod probe;
+
+use ofi_fabric::{EndpointOption, Info};
+use ofi_protocol::Delivery;
+use ofi_settings::Protocol;
+use ofi_topology::Interface;
+
+use crate::address::AddressFormat;
+
+pub(crate) struct Provider {
+    /// As users know it: `efa-direct`, `cxi`, `tcp`.
+    pub name: String,
+    pub family: Family,
+    pub nics: Vec<Info>,
+    /// On tcp, the interface of each NIC.
+    pub interfaces: Vec<Interface>,
+    pub protocol: Protocol,
+    pub connected: bool,
+    pub delivery: Delivery,
+    pub gpudirect: bool,
+    /// Whether the NIC makes each aligned 128 bytes of a message visible whole.
+    pub orders_128_bytes: bool,
+    pub options: Vec<EndpointOption>,
+    pub addresses: AddressFormat,
+    pub modes: Modes,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Family {
+    Efa,
+    Cxi,
+    Verbs,
+    Tcp,
+    /// Used only when `FI_PROVIDER` leaves nothing else.
+    Other,
+}
+
+/// The provider's `mr_mode`.
+#[derive(Clone, Copy)]
+pub(crate) struct Modes {
+    pub local: bool,
+    pub virtual_addresses: bool,
+    pub provider_keys: bool,
+    pub bound_to_endpoint: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub frame: usize,
+    pub inject: usize,
+    pub message: usize,
+    pub posted_frames: usize,
+    pub completions: usize,
+    pub key_mask: u64,
+    pub tag_mask: u64,
+    pub immediate_mask: u64,
+}
+
+impl Family {
+    /// `verbs;ofi_rxm` is verbs, and so is a provider named after it, such as `vendor-verbs`.
+    fn of(info: &Info) -> Self {
+        match info
+            .provider()
+            .split(';')
+            .next()
+            .and_then(|core| core.rsplit('-').next())
+        {
+            Some("efa") => Self::Efa,
+            Some("cxi") => Self::Cxi,
+            Some("verbs") => Self::Verbs,
+            Some("tcp") => Self::Tcp,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Provider {
+    /// What two ranks must have in common. Both of EFA's fabrics count, since they cannot talk.
+    pub fn profile(&self) -> u16 {
+        crc32fast::hash(format!("{} {:?} {}", self.name, self.protocol, self.connected).as_bytes())
+            as u16
+    }
+}

@@ -1,0 +1,154 @@
+//! Learning a provider's limits and options, some of which only an endpoint can tell.
+
+use ofi_fabric::sys::*;
+use ofi_fabric::{CompletionQueue, Domain, Endpoint, Fabric, Info};
+use ofi_protocol::Delivery;
+use ofi_settings::{Protocol, Settings};
+use ofi_topology::Platform;
+
+use super::{Family, Limits, Modes, Provider};
+use crate::Result;
+use crate::address::AddressFormat;
+
+/// A frame holds the default eager message and this much besides.
+const FRAME_SLACK: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Unfit {
+    #[error(
+        "it offers no endpoint for these settings; try without OFI_NCCL_PROTOCOL and OFI_NCCL_PROGRESS_MODEL"
+    )]
+    NotOffered,
+    #[error(
+        "its RDMA writes are emulated; use OFI_NCCL_PROTOCOL=SENDRECV, or set OFI_NCCL_DISABLE_NATIVE_RDMA_CHECK"
+    )]
+    EmulatedWrites,
+    #[error(
+        "it would call CUDA to reach GPU memory, which can deadlock NCCL; GPUDirect needs GDRCopy or peer-to-peer support"
+    )]
+    NeedsCudaApi,
+}
+
+impl Family {
+    pub(crate) fn default_eager_size(self) -> usize {
+        if self == Self::Tcp { 64 << 10 } else { 8 << 10 }
+    }
+}
+
+pub(super) fn probe(
+    family: Family,
+    nics: Vec<Info>,
+    protocol: Protocol,
+    settings: &Settings,
+    platform: &Platform,
+) -> Result<std::result::Result<Provider, Unfit>> {
+    let Some(info) = nics.first() else {
+        return Ok(Err(Unfit::NotOffered));
+    };
+    let gpudirect =
+        info.caps() & FI_HMEM != 0 && matches!(family, Family::Efa | Family::Cxi | Family::Verbs);
+    let rdma = protocol == Protocol::Rdma;
+    let mut limits = limits(family, info, settings);
+    let mut options = Vec::new();
+    // InfiniBand and RoCE place a message's bytes in order, as NCCL's own transport relies on.
+    let mut orders_128_bytes =
+        gpudirect && rdma && (family == Family::Verbs || platform.writes_keep_128_bytes);
+    if family != Family::Tcp {
+        let queue = CompletionQueue::open(&Domain::open(&Fabric::open(info)?, info)?, 0, false)?;
+        let endpoint = Endpoint::for_probing(&queue, info)?;
+        let mut adopt = |option| {
+            endpoint
+                .set_option(option)
+                .inspect(|()| options.push(option))
+        };
+        if gpudirect {
+            if adopt((FI_OPT_CUDA_API_PERMITTED, false))
+                .is_err_and(|error| error.code != FI_ENOPROTOOPT)
+            {
+                return Ok(Err(Unfit::NeedsCudaApi));
+            }
+            if family == Family::Efa {
+                let in_order = if rdma {
+                    FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES
+                } else {
+                    FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES
+                };
+                orders_128_bytes |= adopt((in_order, true)).is_ok();
+            }
+        }
+        if family == Family::Efa {
+            // A flush must cross the NIC, and a fence must not leave shared memory open.
+            let _ = adopt((FI_OPT_SHARED_MEMORY_PERMITTED, false));
+            if rdma
+                && !settings.disable_native_rdma_check
+                && endpoint.flag(FI_OPT_EFA_EMULATED_WRITE).unwrap_or(true)
+            {
+                return Ok(Err(Unfit::EmulatedWrites));
+            }
+        }
+        let limit = |option| endpoint.limit(option).unwrap_or(usize::MAX);
+        limits.frame = limits.frame.min(limit(FI_OPT_MAX_MSG_SIZE));
+        limits.inject = limits.inject.min(limit(FI_OPT_INJECT_MSG_SIZE));
+        limits.message = limits.message.min(limit(if rdma {
+            FI_OPT_MAX_RMA_SIZE
+        } else {
+            FI_OPT_MAX_TAGGED_SIZE
+        }));
+    }
+    let delivery = match info.immediate_size() {
+        _ if !rdma => Delivery::Tagged,
+        // cxi advertises immediates, but writes refuse them unless the user has opted in.
+        _ if family == Family::Cxi => Delivery::FollowUp,
+        8.. => Delivery::WideImmediate,
+        4.. => Delivery::Immediate,
+        _ => Delivery::FollowUp,
+    };
+    Ok(Ok(Provider {
+        name: if family == Family::Efa {
+            info.fabric_name()
+        } else {
+            info.provider()
+        },
+        family,
+        interfaces: Vec::new(),
+        protocol,
+        connected: info.endpoint_type() == FI_EP_MSG,
+        delivery,
+        gpudirect,
+        orders_128_bytes,
+        options,
+        addresses: if info.has_socket_addresses() {
+            AddressFormat::Socket
+        } else {
+            AddressFormat::Opaque
+        },
+        modes: Modes {
+            local: info.has_mr_mode(FI_MR_LOCAL),
+            virtual_addresses: info.has_mr_mode(FI_MR_VIRT_ADDR),
+            provider_keys: info.has_mr_mode(FI_MR_PROV_KEY),
+            bound_to_endpoint: info.has_mr_mode(FI_MR_ENDPOINT),
+        },
+        limits,
+        nics,
+    }))
+}
+
+fn limits(family: Family, info: &Info, settings: &Settings) -> Limits {
+    let mask = |bytes: usize| u64::MAX >> (64 - 8 * bytes.clamp(1, 8));
+    // tcp leaves what it has no buffer for in the socket, and its completion queue grows at need.
+    let (posted_frames, completions) = match family {
+        Family::Tcp => (16, 1024),
+        _ => (256, 2 * info.transmit_queue_size().min(8192) + 16384),
+    };
+    Limits {
+        frame: (family.default_eager_size() + FRAME_SLACK).min(info.max_message_size()),
+        inject: info.inject_size(),
+        // `test` reports sizes as ints.
+        message: info.max_message_size().min(i32::MAX as usize),
+        posted_frames: posted_frames.min(info.receive_queue_size()),
+        completions: settings.cq_size.unwrap_or(completions),
+        key_mask: mask(info.key_size()),
+        tag_mask: u64::MAX >> (info.tag_format().leading_zeros() % 64),
+        immediate_mask: mask(info.immediate_size()),
+    }
+}

@@ -1,0 +1,297 @@
+//! A node's rails: the protocol's `Io` over ports and lanes.
+
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ofi_fabric::ConnectionRequest;
+use ofi_protocol::{Address, Buffer, Fault, Io, LinkId, Post, Purpose, Receipt, Transfer};
+use ofi_tracing::{CommTrace, Direction, Tracer};
+
+use crate::flush::Flushes;
+use crate::frames::{Frame, FramePool};
+use crate::lane::{Lane, Lanes};
+use crate::port::{Events, Port, Rail, entry};
+use crate::provider::{Family, Provider};
+use crate::registry::{DmaBuf, Range, Registry};
+use crate::request::Request;
+use crate::worker::Workers;
+use crate::{Result, place};
+
+/// Ports close before the frames that they may be sending.
+pub(crate) struct Rails {
+    pub ports: Vec<Port>,
+    pub lanes: Lanes,
+    pub frames: FramePool,
+    pub events: Events,
+    pub registry: Registry,
+    pub flushes: Flushes,
+    /// Where each link is, by `LinkId::index`.
+    homes: Vec<Option<Home>>,
+    rails: Vec<Rail>,
+    provider: Arc<Provider>,
+    tracer: Arc<Tracer>,
+    traced_as: usize,
+    opened: Instant,
+}
+
+enum Home {
+    Main(usize),
+    Lane(Arc<Lane>),
+}
+
+impl Rails {
+    /// Returns each rail's control address too.
+    pub fn open(
+        rails: Vec<Rail>,
+        workers: Arc<Workers>,
+        tracer: Arc<Tracer>,
+        traced_as: usize,
+    ) -> Result<(Self, Vec<Address>)> {
+        let provider = rails[0].provider.clone();
+        let open = |rail: &Rail| {
+            Port::open_main(rail.clone()).map_err(|error| {
+                error.during(format_args!(
+                    "opening {}",
+                    provider.nics[rail.nic].domain_name()
+                ))
+            })
+        };
+        let (ports, addresses) = rails.iter().map(open).collect::<Result<_>>()?;
+        let rails = Self {
+            ports,
+            lanes: Lanes::new(workers),
+            frames: FramePool::new(provider.limits.frame),
+            events: Events::new(),
+            registry: Registry::default(),
+            flushes: Flushes::default(),
+            homes: Vec::new(),
+            rails,
+            provider,
+            tracer,
+            traced_as,
+            opened: Instant::now(),
+        };
+        Ok((rails, addresses))
+    }
+
+    pub fn register(&mut self, range: Range, dmabuf: Option<&DmaBuf>, cached: bool) -> Result<u32> {
+        if let Some(id) = self.registry.share(range) {
+            return Ok(id);
+        }
+        let id = self
+            .registry
+            .add(range, dmabuf, self.provider.limits.key_mask, cached)?;
+        let registration = &self.registry.entries[id as usize];
+        let registered = (self
+            .ports
+            .iter_mut()
+            .try_for_each(|port| port.register(id, registration)))
+        .and_then(|()| {
+            self.lanes
+                .iter()
+                .try_for_each(|lane| lane.with_port(|port, _| port.register(id, registration)))
+        });
+        if !self.provider.modes.bound_to_endpoint {
+            // Only a new endpoint would need the descriptor again.
+            self.registry.entries[id as usize].memory.dmabuf = None;
+        }
+        registered.map(|()| id).inspect_err(|_| self.deregister(id))
+    }
+
+    pub fn deregister(&mut self, id: u32) {
+        if self.registry.release(id) {
+            self.ports.iter_mut().for_each(|port| port.deregister(id));
+            self.lanes
+                .iter()
+                .for_each(|lane| lane.with_port(|port, _| port.deregister(id)));
+        }
+    }
+
+    /// The address by which RMA names a registered buffer.
+    #[inline]
+    pub fn remote_address(&self, buffer: Buffer) -> u64 {
+        let base = if self.provider.modes.virtual_addresses {
+            0
+        } else {
+            self.registry.entries[buffer.region as usize].range.address
+        };
+        (buffer.address - base) as u64
+    }
+
+    #[inline]
+    fn home(homes: &[Option<Home>], link: LinkId) -> &Home {
+        homes[link.index()].as_ref().expect("an open link")
+    }
+
+    fn with_port<T>(
+        &mut self,
+        link: LinkId,
+        action: impl FnOnce(&mut Port, &mut Events, &Registry) -> T,
+    ) -> T {
+        match Self::home(&self.homes, link) {
+            Home::Main(rail) => action(&mut self.ports[*rail], &mut self.events, &self.registry),
+            Home::Lane(lane) => lane.with_port(|port, events| action(port, events, &self.registry)),
+        }
+    }
+}
+
+impl Io for Rails {
+    type Frame = Frame;
+    type Caller = ConnectionRequest;
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    fn random(&mut self) -> u64 {
+        crate::random()
+    }
+
+    fn describe(&self, address: &Address) -> String {
+        self.provider.addresses.describe(address)
+    }
+
+    fn trace_comm(&self, direction: Direction, peer: &str) -> CommTrace {
+        self.tracer.comm(self.traced_as, direction, peer)
+    }
+
+    fn pair(&self, remote: &[Address]) -> Vec<Option<u8>> {
+        if self.provider.family != Family::Tcp {
+            return (0..remote.len())
+                .map(|rail| (rail < self.rails.len()).then_some(rail as u8))
+                .collect();
+        }
+        let local: Vec<_> = self
+            .rails
+            .iter()
+            .map(|rail| self.provider.interfaces[rail.nic].clone())
+            .collect();
+        let remote: Vec<_> = remote
+            .iter()
+            .map_while(|address| Some(self.provider.addresses.socket(address)?.ip()))
+            .collect();
+        ofi_topology::pair(&local, &remote)
+            .into_iter()
+            .map(|rail| Some(rail? as u8))
+            .collect()
+    }
+
+    fn parallelism(&mut self) -> usize {
+        self.lanes.count()
+    }
+
+    fn open(
+        &mut self,
+        link: LinkId,
+        rail: u8,
+        purpose: Purpose,
+    ) -> std::result::Result<Address, Fault> {
+        let rail = usize::from(rail);
+        let lane = if purpose == Purpose::Control {
+            Ok(None)
+        } else {
+            self.lanes.assign(&self.rails[rail], purpose)
+        };
+        lane.and_then(|lane| {
+            *entry(&mut self.homes, link.index()) = Some(lane.map_or(Home::Main(rail), Home::Lane));
+            self.with_port(link, |port, _, registry| {
+                port.open_link(link, purpose, registry)
+            })
+        })
+        .map_err(|error| Fault::Other(error.to_string()))
+    }
+
+    fn dial(&mut self, link: LinkId, to: &Address, greeting: &[u8]) {
+        self.with_port(link, |port, events, _| {
+            port.dial(link, to, greeting, events)
+        });
+    }
+
+    fn accept(&mut self, link: LinkId, caller: ConnectionRequest) {
+        self.with_port(link, |port, events, _| port.accept(link, caller, events));
+    }
+
+    fn close(&mut self, link: LinkId, fence: bool) {
+        self.with_port(link, |port, events, _| port.close_link(link, fence, events));
+    }
+
+    #[inline]
+    fn new_frame(&mut self) -> Frame {
+        self.frames.take()
+    }
+
+    #[inline]
+    fn recycle(&mut self, frame: Frame) {
+        self.frames.release(frame.index);
+    }
+
+    #[inline]
+    fn send_frame(&mut self, link: LinkId, frame: &Frame, len: usize, receipt: Receipt) -> Post {
+        let Home::Main(rail) = Self::home(&self.homes, link) else {
+            unreachable!("lanes carry no frames")
+        };
+        self.ports[*rail].send_frame(
+            link,
+            frame,
+            len,
+            receipt,
+            &mut self.frames,
+            &mut self.events,
+        )
+    }
+
+    #[inline]
+    fn expose(&self, buffer: Buffer, keys: &mut [u64]) -> u64 {
+        keys.iter_mut()
+            .zip(&self.ports)
+            .for_each(|(key, port)| *key = port.key(buffer.region));
+        self.remote_address(buffer)
+    }
+
+    #[inline]
+    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Post {
+        match Self::home(&self.homes, link) {
+            Home::Main(rail) => self.ports[*rail].transfer(link, transfer, &mut self.events),
+            Home::Lane(lane) => {
+                lane.transfer(link, transfer);
+                Post::Pending
+            }
+        }
+    }
+
+    fn expect(&mut self, link: LinkId, into: Buffer, len: u32, tag: u64, immediate: u32) -> Post {
+        self.with_port(link, |port, events, _| {
+            port.expect(link, into, len, tag, immediate, events)
+        })
+    }
+
+    #[inline]
+    fn read(&mut self, from: Buffer, into: &mut [u8]) {
+        // SAFETY: `Comm` checked the buffer against its registration, and the protocol stays within it.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                ptr::with_exposed_provenance(from.address),
+                into.as_mut_ptr(),
+                into.len(),
+            )
+        }
+    }
+
+    #[inline]
+    fn place(&mut self, bytes: &[u8], into: Buffer) {
+        // SAFETY: as for `read`.
+        unsafe { place::place(bytes, ptr::with_exposed_provenance_mut(into.address)) }
+    }
+
+    #[inline]
+    fn finish(&mut self, request: ofi_protocol::Request, position: u8, size: u32, rails: u8) {
+        // SAFETY: the protocol forgets a comm's requests when it closes, before they are freed.
+        unsafe { Request::from_token(request) }.finish(position, size, rails);
+    }
+
+    fn fail(&mut self, request: ofi_protocol::Request) {
+        // SAFETY: as for `finish`.
+        unsafe { Request::from_token(request) }.fail();
+    }
+}

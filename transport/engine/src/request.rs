@@ -1,0 +1,172 @@
+//! Requests: the words that `test` reads without taking a lock.
+//!
+//! Whoever holds the node's lock writes a pending request; once it is done, only its tester does.
+
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+
+use crossbeam_utils::atomic::AtomicCell;
+use ofi_protocol::{MAX_GROUP, MAX_SENDS};
+use ofi_tracing::Span;
+
+use crate::{Comm, Result};
+
+const FREE: u8 = 0;
+const PENDING: u8 = 1;
+const DONE: u8 = 2;
+const FAILED: u8 = 3;
+
+/// Requests that are allocated together, when all before them are in use.
+const CHUNK: usize = 8;
+
+pub struct Request {
+    state: AtomicU8,
+    /// Buffers in the group, and how many of them are unfinished.
+    count: AtomicU8,
+    unfinished: AtomicU8,
+    /// A bit for each rail that wrote to them.
+    rails: AtomicU8,
+    /// The node's count of polls when this was last tested.
+    polls: AtomicU32,
+    sizes: [AtomicU32; MAX_GROUP],
+    span: AtomicCell<Span>,
+    comm: NonNull<Comm>,
+}
+
+// SAFETY: the comm owns the request, and is itself shared between threads.
+unsafe impl Send for Request {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Request {}
+
+impl Request {
+    #[inline]
+    pub(crate) fn token(&self) -> ofi_protocol::Request {
+        ofi_protocol::Request(ptr::from_ref(self).expose_provenance())
+    }
+
+    /// # Safety
+    /// The token came from a request whose comm is still open.
+    #[inline]
+    pub(crate) unsafe fn from_token<'a>(token: ofi_protocol::Request) -> &'a Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { &*ptr::with_exposed_provenance(token.0) }
+    }
+
+    #[inline]
+    pub(crate) fn begin(&self, count: usize, polls: u32, span: Span) {
+        self.count.store(count as u8, Relaxed);
+        self.unfinished.store(count as u8, Relaxed);
+        self.rails.store(0, Relaxed);
+        self.polls.store(polls, Relaxed);
+        self.span.store(span);
+        self.state.store(PENDING, Relaxed);
+    }
+
+    /// Takes back a request that the caller was never given.
+    pub(crate) fn withdraw(&self) {
+        self.comm().trace.abandon(self.span.load());
+        self.state.store(FREE, Release);
+    }
+
+    #[inline]
+    pub(crate) fn finish(&self, position: u8, size: u32, rails: u8) {
+        self.sizes[usize::from(position) % MAX_GROUP].store(size, Relaxed);
+        self.rails.store(self.rails.load(Relaxed) | rails, Relaxed);
+        let unfinished = self.unfinished.load(Relaxed) - 1;
+        self.unfinished.store(unfinished, Relaxed);
+        if unfinished == 0 {
+            self.state.store(DONE, Release);
+        }
+    }
+
+    pub(crate) fn fail(&self) {
+        self.state.store(FAILED, Release);
+    }
+
+    #[inline]
+    fn comm(&self) -> &Comm {
+        // SAFETY: a comm is boxed before it makes requests, and frees them when it is dropped.
+        unsafe { self.comm.as_ref() }
+    }
+
+    /// If the request is done, passes each buffer's size to `report`, frees it and returns true.
+    #[inline]
+    pub fn test(&self, mut report: impl FnMut(usize, u32)) -> Result<bool> {
+        let comm = self.comm();
+        if self.state.load(Acquire) == PENDING {
+            // Poll only if nobody has since this request's last test: one poll serves a sweep.
+            if self.polls.load(Relaxed) == comm.node.polls() {
+                comm.node.poll()?;
+            }
+            self.polls.store(comm.node.polls(), Relaxed);
+        }
+        match self.state.load(Acquire) {
+            PENDING => Ok(false),
+            DONE => {
+                let mut total = 0u32;
+                for (position, size) in self
+                    .sizes
+                    .iter()
+                    .take(self.count.load(Relaxed).into())
+                    .enumerate()
+                {
+                    report(position, size.load(Relaxed));
+                    total = total.saturating_add(size.load(Relaxed));
+                }
+                comm.trace.end(self.span.load(), total);
+                comm.note_written(self.rails.load(Relaxed));
+                self.state.store(FREE, Release);
+                Ok(true)
+            }
+            FAILED => Err(comm.failure()),
+            _ => Err(crate::Error::argument(
+                "test was called on a request that it had already reported done",
+            )),
+        }
+    }
+}
+
+/// A comm's requests. They never move, since NCCL holds their addresses.
+#[derive(Default)]
+pub(crate) struct Requests {
+    chunks: [OnceLock<Box<[Request; CHUNK]>>; MAX_SENDS / CHUNK],
+    len: AtomicUsize,
+    /// Where the search for a free one starts.
+    next: AtomicUsize,
+}
+
+impl Requests {
+    /// A free request, unless `limit` are in use. Call it, and `begin`, under the node's lock.
+    #[inline]
+    pub fn find_free(&self, comm: &Comm, limit: usize) -> Option<&Request> {
+        let (len, mut index) = (self.len.load(Relaxed), self.next.load(Relaxed));
+        for _ in 0..len {
+            let request = &self.chunks[index / CHUNK].get()?[index % CHUNK];
+            index = if index + 1 == len { 0 } else { index + 1 };
+            if request.state.load(Acquire) == FREE {
+                self.next.store(index, Relaxed);
+                return Some(request);
+            }
+        }
+        (len < limit).then(|| self.grow(comm, len))
+    }
+
+    #[cold]
+    fn grow(&self, comm: &Comm, len: usize) -> &Request {
+        let new = |_| Request {
+            state: FREE.into(),
+            count: 0.into(),
+            unfinished: 0.into(),
+            rails: 0.into(),
+            polls: 0.into(),
+            sizes: Default::default(),
+            span: AtomicCell::default(),
+            comm: comm.into(),
+        };
+        self.len.store(len + CHUNK, Relaxed);
+        self.next.store(len + 1, Relaxed);
+        &self.chunks[len / CHUNK].get_or_init(|| Box::new(std::array::from_fn(new)))[0]
+    }
+}

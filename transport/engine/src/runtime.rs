@@ -1,0 +1,299 @@
+//! What the process's communicators share, from the first `init` to the last `finalize`.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Once};
+
+use ofi_fabric::sys::{FI_TC_LOW_LATENCY, FI_TC_UNSPEC};
+use ofi_protocol::{Config, Copying, Delivery};
+use ofi_settings::Settings;
+use ofi_tracing::Tracer;
+use parking_lot::Mutex;
+
+use crate::comm::Rules;
+use crate::device::{Device, Devices, Properties};
+use crate::keeper::Keeper;
+use crate::node::Node;
+use crate::port::Rail;
+use crate::provider::{Family, Provider};
+use crate::rails::Rails;
+use crate::worker::Workers;
+use crate::{Error, Result, nccl_protocols, startup};
+
+/// The slot of each context.
+type Slots = HashMap<u64, usize>;
+
+/// The running runtime, and the contexts that hold it.
+static CURRENT: Mutex<Option<(Arc<Runtime>, Slots)>> = Mutex::new(None);
+/// The process that started it. A forked child has none of its threads, and must leave its sockets alone.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+static ABORT_ON_ERROR: AtomicBool = AtomicBool::new(false);
+
+/// Nodes on each device. Communicators get one each until there are more of them than this.
+pub(crate) const SLOTS: usize = 8;
+
+pub fn aborts_on_error() -> bool {
+    ABORT_ON_ERROR.load(Relaxed)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct NodeKey {
+    device: usize,
+    slot: usize,
+    traffic_class: u32,
+}
+
+/// Each node, with the contexts that have used it.
+type Nodes = HashMap<NodeKey, (Arc<Node>, HashSet<u64>)>;
+
+pub struct Runtime {
+    settings: Arc<Settings>,
+    provider: Arc<Provider>,
+    dmabuf: bool,
+    nccl_protocols: Option<String>,
+    devices: Mutex<Devices>,
+    nodes: Arc<Mutex<Nodes>>,
+    workers: Arc<Workers>,
+    /// Taken when the runtime stops, whoever still holds it.
+    background: Mutex<Option<(Keeper, Arc<Tracer>)>>,
+}
+
+impl Runtime {
+    pub fn current() -> Result<Arc<Self>> {
+        CURRENT
+            .lock()
+            .as_ref()
+            .map(|(runtime, _)| runtime.clone())
+            .ok_or_else(not_running)
+    }
+
+    /// Starts the runtime if need be, and gives the context the least used slot.
+    pub(crate) fn join(context: u64) -> Result<(Arc<Self>, usize)> {
+        let mut current = CURRENT.lock();
+        let (runtime, contexts) = match &mut *current {
+            Some(running) => running,
+            stopped => stopped.insert((Arc::new(Self::start()?), HashMap::new())),
+        };
+        let slot = (0..SLOTS)
+            .min_by_key(|slot| contexts.values().filter(|&used| used == slot).count())
+            .unwrap_or(0);
+        contexts.insert(context, slot);
+        Ok((runtime.clone(), slot))
+    }
+
+    fn start() -> Result<Self> {
+        static AT_EXIT: Once = Once::new();
+        let settings = startup::read_settings()?;
+        ABORT_ON_ERROR.store(settings.abort_on_error, Relaxed);
+        let findings = startup::survey(&settings)?;
+        let tracer = Arc::new(startup::start_tracer(&settings, &findings)?);
+        let workers = Arc::new(Workers::new(if findings.provider.connected {
+            settings.lanes
+        } else {
+            Some(0)
+        })?);
+        let nodes = Arc::<Mutex<Nodes>>::default();
+        let tended = nodes.clone();
+        let keeper = Keeper::start(move || {
+            tended
+                .lock()
+                .values()
+                .map(|(node, _)| node.clone())
+                .collect()
+        })?;
+        OWNER.store(std::process::id(), Relaxed);
+        // SAFETY: the library is never unloaded, so the handler outlives the process's last call.
+        AT_EXIT.call_once(|| unsafe {
+            libc::atexit(stop_at_exit);
+        });
+        Ok(Self {
+            settings: Arc::new(settings),
+            provider: Arc::new(findings.provider),
+            dmabuf: findings.dmabuf,
+            nccl_protocols: findings.nccl_protocols,
+            devices: Mutex::new(Devices::new(findings.devices)),
+            nodes,
+            workers,
+            background: Mutex::new(Some((keeper, tracer))),
+        })
+    }
+
+    /// Closes what a context has left open, and all that only it was holding.
+    pub(crate) fn leave(&self, context: u64) {
+        let used: Vec<_> = self
+            .nodes
+            .lock()
+            .values()
+            .filter(|(_, users)| users.contains(&context))
+            .map(|(node, _)| node.clone())
+            .collect();
+        for node in used {
+            let _ = node.with_flush(|core| core.close_owned(context));
+        }
+        let unused: Vec<_> = self
+            .nodes
+            .lock()
+            .extract_if(|_, (_, users)| users.remove(&context) && users.is_empty())
+            .collect();
+        unused.iter().for_each(|(_, (node, _))| node.shut_down());
+        let mut current = CURRENT.lock();
+        if current
+            .take_if(|(_, contexts)| contexts.remove(&context).is_some() && contexts.is_empty())
+            .is_some()
+        {
+            self.stop();
+        }
+    }
+
+    fn stop(&self) {
+        // The keeper goes on answering for each node until that node's turn.
+        let nodes: Vec<_> = self
+            .nodes
+            .lock()
+            .values()
+            .map(|(node, _)| node.clone())
+            .collect();
+        nodes.iter().for_each(|node| node.shut_down());
+        self.workers.stop();
+        let background = self.background.lock().take();
+        drop(background);
+    }
+
+    pub fn tracer(&self) -> Result<Arc<Tracer>> {
+        self.background
+            .lock()
+            .as_ref()
+            .map(|(_, tracer)| tracer.clone())
+            .ok_or_else(not_running)
+    }
+
+    pub fn device_count(&self) -> usize {
+        self.devices.lock().count()
+    }
+
+    fn device(&self, index: usize) -> Result<Arc<Device>> {
+        let tracer = self.tracer()?;
+        self.devices.lock().get(index, |device| {
+            tracer.add_device(&startup::traced_rails(&self.provider, &device.layout))
+        })
+    }
+
+    pub fn properties(&self, device: usize) -> Result<Properties> {
+        Ok(self.device(device)?.properties(&self.provider, self.dmabuf))
+    }
+
+    pub fn add_virtual_device(&self, members: &[usize]) -> Result<usize> {
+        self.devices.lock().add_virtual(members)
+    }
+
+    /// For when NCCL has loaded the library anew, and will ask for its virtual devices again.
+    pub fn forget_virtual_devices(&self) {
+        self.devices.lock().forget_virtual();
+    }
+
+    pub(crate) fn rules(&self) -> Rules {
+        Rules {
+            settings: self.settings.clone(),
+            gpudirect: self.provider.gpudirect,
+            max_message: self.provider.limits.message,
+        }
+    }
+
+    /// The node that a context uses on a device, opened on first need.
+    pub(crate) fn node(
+        &self,
+        context: u64,
+        device: usize,
+        slot: usize,
+        traffic_class: u32,
+    ) -> Result<Arc<Node>> {
+        nccl_protocols::check_choice(&self.provider, self.nccl_protocols.as_deref())?;
+        let device = self.device(device)?;
+        let traffic_class = if matches!(self.provider.family, Family::Efa | Family::Cxi) {
+            traffic_class
+        } else {
+            FI_TC_UNSPEC
+        };
+        let key = NodeKey {
+            device: device.number,
+            slot,
+            traffic_class,
+        };
+        let mut nodes = self.nodes.lock();
+        let (node, users) = match nodes.entry(key) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(slot) => slot.insert((
+                Arc::new(self.open_node(&device, traffic_class)?),
+                HashSet::new(),
+            )),
+        };
+        users.insert(context);
+        Ok(node.clone())
+    }
+
+    fn open_node(&self, device: &Device, bulk_class: u32) -> Result<Node> {
+        let (provider, settings) = (&self.provider, &self.settings);
+        // On Slingshot a class must be granted to the job, so only EFA gets one unasked.
+        let control_class = if settings.use_low_latency_tc && provider.family == Family::Efa {
+            FI_TC_LOW_LATENCY
+        } else {
+            bulk_class
+        };
+        let rail = |(index, &nic)| Rail {
+            provider: provider.clone(),
+            nic,
+            index: index as u8,
+            control_class,
+            bulk_class,
+        };
+        let rails = device.layout.rails.iter().enumerate().map(rail).collect();
+        let (rails, addresses) =
+            Rails::open(rails, self.workers.clone(), self.tracer()?, device.number)?;
+        let eager_size = settings
+            .eager_max_size
+            .unwrap_or(provider.family.default_eager_size() as i64);
+        let config = Config {
+            device: device.number,
+            host: rustix::system::uname()
+                .nodename()
+                .to_string_lossy()
+                .into_owned(),
+            pid: std::process::id(),
+            profile: provider.profile(),
+            addresses,
+            connected: provider.connected,
+            delivery: provider.delivery,
+            keys_expire: provider.modes.bound_to_endpoint
+                && provider.modes.provider_keys
+                && provider.delivery != Delivery::Tagged,
+            frame_capacity: provider.limits.frame,
+            copying: (!provider.gpudirect).then(|| Copying {
+                eager_below: saturate(eager_size + 1),
+                guarded_below: saturate(nccl_protocols::ll_step() + 1),
+            }),
+            min_stripe: saturate(settings.min_stripe_size),
+            stall_warning: settings.stall_warning,
+            peer_timeout: settings.peer_timeout,
+            accept_timeout: settings.accept_timeout,
+            linger: settings.linger,
+        };
+        Ok(Node::new(config, rails))
+    }
+}
+
+fn saturate(size: impl TryInto<u32>) -> u32 {
+    size.try_into().unwrap_or(u32::MAX)
+}
+
+fn not_running() -> Error {
+    Error::usage("the plugin is not initialised")
+}
+
+/// Delivers completed sends, and ends our threads before libfabric's destructors run.
+extern "C" fn stop_at_exit() {
+    if OWNER.load(Relaxed) == std::process::id() {
+        let _ =
+            std::panic::catch_unwind(|| CURRENT.lock().take().map(|(runtime, _)| runtime.stop()));
+    }
+}

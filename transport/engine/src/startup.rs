@@ -1,0 +1,214 @@
+//! What the first `init` finds out: settings, provider and devices, and what NCCL must be told.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::IntoRawFd;
+
+use ofi_fabric::{Info, Libfabric};
+use ofi_settings::{Notice, NvtxRangeFormat, Protocol, Settings};
+use ofi_topology::{BusId, Device, Nic, Platform, Topology};
+use ofi_tracing::{Dimensions, RangeFormat, Tracer};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::provider::{Family, Provider};
+use crate::{Error, Result, environment, nccl_protocols};
+
+const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
+/// Every tcp domain keeps a thousand buffers of this size for unexpected tagged messages.
+const TCP_DEFAULTS: [(&str, &str); 1] = [("FI_TCP_MAX_RX_SIZE", "256")];
+
+pub(crate) struct Findings {
+    pub provider: Provider,
+    pub devices: Vec<Device>,
+    pub dmabuf: bool,
+    /// The user's `NCCL_PROTO`, or ours.
+    pub nccl_protocols: Option<String>,
+}
+
+pub(crate) fn read_settings() -> Result<Settings> {
+    let (settings, notices) = Settings::parse(std::env::vars_os()).map_err(Error::usage)?;
+    for notice in notices {
+        match notice {
+            Notice::NoEffect { .. } => tracing::info!("{notice}"),
+            _ => tracing::warn!("{notice}"),
+        }
+    }
+    Ok(settings)
+}
+
+pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
+    let platform = Platform::detect(settings);
+    environment::set_defaults(platform.libfabric_env.iter().copied().chain(TCP_DEFAULTS));
+    let libfabric = Libfabric::load().map_err(Error::system)?;
+    let (major, minor) = libfabric.version();
+    if (major, minor) < OLDEST_LIBFABRIC {
+        return Err(Error::system(format_args!(
+            "libfabric {major}.{minor} is too old; install 1.17 or later"
+        )));
+    }
+    let (provider, platform) = Provider::choose(libfabric, settings, platform)?;
+    if platform.gdr_required && !provider.gpudirect && !settings.disable_gdr_required_check {
+        return Err(Error::system(format_args!(
+            "GPUDirect is not available, though {} machines have it; check the EFA driver and that libfabric was built with CUDA, or set OFI_NCCL_DISABLE_GDR_REQUIRED_CHECK",
+            platform.name
+        )));
+    }
+    if provider.gpudirect && settings.nic_dup_conns.is_some_and(|copies| copies > 1) {
+        return Err(Error::usage(
+            "OFI_NCCL_NIC_DUP_CONNS hides where the NICs are, which GPUDirect needs to know; unset it",
+        ));
+    }
+    let topology = lay_out(&provider, &platform, settings)?;
+    instruct_nccl(&provider, &platform, &topology)?;
+    let dmabuf = provider.gpudirect && !settings.disable_dmabuf && (major, minor) >= (1, 20);
+    let findings = Findings {
+        provider,
+        devices: topology.devices,
+        dmabuf,
+        nccl_protocols: environment::read("NCCL_PROTO"),
+    };
+    tracing::info!(
+        "ofi-nccl {} on libfabric {major}.{minor}, {} platform: {findings}",
+        env!("CARGO_PKG_VERSION"),
+        platform.name
+    );
+    Ok(findings)
+}
+
+fn lay_out(provider: &Provider, platform: &Platform, settings: &Settings) -> Result<Topology> {
+    let nic = |info: &Info| Nic {
+        name: info.device_name(),
+        bus_id: info.pci().map(|pci| BusId {
+            domain: pci.domain_id.into(),
+            bus: pci.bus_id,
+            device: pci.device_id,
+            function: pci.function_id,
+        }),
+        speed_mbps: info
+            .link()
+            .and_then(|link| (link.speed / 1_000_000).try_into().ok()),
+    };
+    let topology = match provider.family {
+        Family::Tcp => Topology::of_interfaces(&provider.interfaces, platform, settings),
+        _ => Topology::of_nics(
+            &provider.nics.iter().map(nic).collect::<Vec<_>>(),
+            None,
+            platform,
+            settings,
+        ),
+    };
+    let topology = topology.map_err(Error::usage)?;
+    topology
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    if topology.devices.is_empty() {
+        return Err(Error::system(
+            "no NIC is beside a GPU; try OFI_NCCL_SKIP_NICS_WITHOUT_ACCEL_AT_SAME_PCI_LEVEL=off",
+        ));
+    }
+    Ok(topology)
+}
+
+fn instruct_nccl(provider: &Provider, platform: &Platform, topology: &Topology) -> Result<()> {
+    const TOPOLOGY: &str = "NCCL_TOPO_FILE";
+    let placed = topology
+        .devices
+        .iter()
+        .any(|device| device.pci_path.is_some());
+    let protocols =
+        nccl_protocols::restriction(provider, placed).map(|value| ("NCCL_PROTO", value));
+    let xml = topology
+        .xml
+        .as_deref()
+        .filter(|_| environment::read(TOPOLOGY).is_none());
+    let path = xml.map(publish).transpose()?;
+    let path = path.as_deref().map(|path| (TOPOLOGY, path));
+    environment::set_defaults(protocols.into_iter().chain(platform.nccl_env()));
+    environment::set_defaults(path);
+    Ok(())
+}
+
+/// A path to `text` that lasts as long as the process, and that its children can open too.
+fn publish(text: &str) -> std::io::Result<String> {
+    let mut file = File::from(memfd_create("ofi-nccl-topology", MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    Ok(format!(
+        "/proc/{}/fd/{}",
+        std::fs::read_link("/proc/self")?.display(),
+        file.into_raw_fd()
+    ))
+}
+
+pub(crate) fn traced_rails(provider: &Provider, device: &Device) -> Vec<ofi_tracing::Rail> {
+    device
+        .rails
+        .iter()
+        .map(|&nic| ofi_tracing::Rail {
+            nic: provider.nics[nic].device_name(),
+        })
+        .collect()
+}
+
+pub(crate) fn start_tracer(settings: &Settings, findings: &Findings) -> Result<Tracer> {
+    let dimension = settings.nvtx_trace_dimension;
+    let config = ofi_tracing::Config {
+        nvtx_trace_dimension: Dimensions {
+            per_dev: dimension.per_dev,
+            per_comm: dimension.per_comm,
+        },
+        nvtx_range_format: match settings.nvtx_range_format {
+            NvtxRangeFormat::Compact => RangeFormat::Compact,
+            NvtxRangeFormat::Verbose => RangeFormat::Verbose,
+        },
+        lttng: settings.lttng,
+        sample_period: settings.sample_period,
+        metrics_dir: settings.metrics_dir.clone(),
+        sysfs_root: settings.sysfs_root.clone(),
+    };
+    let devices: Vec<_> = findings
+        .devices
+        .iter()
+        .map(|device| traced_rails(&findings.provider, device))
+        .collect();
+    Tracer::start(&config, &devices).map_err(Error::system)
+}
+
+impl std::fmt::Display for Findings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let provider = &self.provider;
+        write!(f, "provider {}", provider.name)?;
+        for (index, device) in self.devices.iter().enumerate() {
+            let nics: Vec<_> = traced_rails(provider, device)
+                .into_iter()
+                .map(|rail| rail.nic)
+                .collect();
+            let plural = if nics.len() == 1 { "" } else { "s" };
+            write!(
+                f,
+                ", device {index} with {} rail{plural} ({})",
+                nics.len(),
+                nics.join(" ")
+            )?;
+        }
+        let protocol = if provider.protocol == Protocol::Rdma {
+            "RDMA"
+        } else {
+            "SENDRECV"
+        };
+        let links = if provider.connected {
+            "connected"
+        } else {
+            "connectionless"
+        };
+        let gpudirect = match (provider.gpudirect, self.dmabuf) {
+            (true, true) => "on with DMA-BUF",
+            (true, false) => "on",
+            (false, _) => "off",
+        };
+        write!(
+            f,
+            ", protocol {protocol} on {links} links, GPUDirect {gpudirect}"
+        )
+    }
+}

@@ -1,0 +1,162 @@
+//! The threads that drive lanes. The process's nodes share them.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+use ofi_topology::Presence;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::Result;
+use crate::lane::Lane;
+
+/// How long a worker keeps polling after its last work. The next message is usually that close,
+/// and waking costs more than a small one takes.
+const SPIN: Duration = Duration::from_micros(500);
+/// Polls between looks at connection events.
+const POLLS_PER_CHORE: u32 = 256;
+
+pub(crate) struct Workers {
+    setting: Option<usize>,
+    presence: Option<Presence>,
+    /// Decided at first need, by when every rank on the host has made itself known.
+    count: OnceLock<usize>,
+    /// The cores at `init`. NCCL may since have confined the thread that starts a worker.
+    cores: CpuSet,
+    threads: Mutex<Vec<(Arc<Worker>, JoinHandle<()>)>>,
+}
+
+pub(crate) struct Worker {
+    adopted: SegQueue<Arc<Lane>>,
+    asleep: AtomicBool,
+    stopping: AtomicBool,
+    alarm: OwnedFd,
+}
+
+impl Workers {
+    /// `None` lets the cores, and the ranks that share them, decide.
+    pub fn new(count: Option<usize>) -> Result<Self> {
+        Ok(Self {
+            setting: count,
+            presence: count.is_none().then(Presence::new).transpose()?,
+            count: OnceLock::new(),
+            cores: sched_getaffinity(None).map_err(std::io::Error::from)?,
+            threads: Mutex::default(),
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        *self.count.get_or_init(|| {
+            let count = self
+                .presence
+                .as_ref()
+                .map(Presence::lanes)
+                .or(self.setting)
+                .unwrap_or(0);
+            if count > 0 {
+                tracing::info!("large messages use {count} lanes");
+            }
+            count
+        })
+    }
+
+    pub fn get(&self, index: usize) -> Result<Arc<Worker>> {
+        let mut threads = self.threads.lock();
+        while threads.len() <= index {
+            let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+                .map_err(std::io::Error::from)?;
+            let worker = Arc::new(Worker {
+                adopted: SegQueue::new(),
+                asleep: false.into(),
+                stopping: false.into(),
+                alarm,
+            });
+            let (name, cores, running) = (
+                format!("ofi-lane-{}", threads.len()),
+                self.cores,
+                worker.clone(),
+            );
+            let thread = thread::Builder::new().name(name.clone()).spawn(move || {
+                ofi_tracing::name_thread(&name);
+                let _ = sched_setaffinity(None, &cores);
+                running.run();
+            })?;
+            threads.push((worker, thread));
+        }
+        Ok(threads[index].0.clone())
+    }
+
+    pub fn stop(&self) {
+        for (worker, thread) in std::mem::take(&mut *self.threads.lock()) {
+            worker.stopping.store(true, Ordering::Relaxed);
+            worker.wake();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Worker {
+    pub fn adopt(&self, lane: Arc<Lane>) {
+        self.adopted.push(lane);
+        self.wake();
+    }
+
+    /// Call it after leaving work for the worker.
+    #[inline]
+    pub fn wake(&self) {
+        // Pairs with the fence in `sleep`: either we see it asleep, or it sees our work.
+        fence(Ordering::SeqCst);
+        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+            let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        }
+    }
+
+    fn run(&self) {
+        let mut lanes = Vec::new();
+        let mut worked_at = Instant::now();
+        let mut polls = 0u32;
+        while !self.stopping.load(Ordering::Relaxed) {
+            let chores = polls.is_multiple_of(POLLS_PER_CHORE);
+            polls = polls.wrapping_add(1);
+            lanes.extend(self.adopted.pop());
+            let mut worked = false;
+            lanes.retain(|lane| lane.drive(chores).inspect(|&busy| worked |= busy).is_some());
+            if worked {
+                worked_at = Instant::now();
+            } else if worked_at.elapsed() < SPIN {
+                thread::yield_now();
+            } else {
+                self.sleep(&lanes);
+                polls = 0;
+            }
+        }
+    }
+
+    fn sleep(&self, lanes: &[Arc<Lane>]) {
+        self.asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let descriptors: Option<Vec<_>> =
+            lanes.iter().map(|lane| lane.prepare_to_sleep()).collect();
+        if let Some(descriptors) = descriptors
+            .filter(|_| self.adopted.is_empty() && !self.stopping.load(Ordering::Relaxed))
+        {
+            // SAFETY: they are only polled, and whoever closes a lane wakes us.
+            let borrowed = descriptors
+                .into_iter()
+                .flatten()
+                .map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+            let mut watched: Vec<_> = borrowed
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+                .collect();
+            watched.push(PollFd::new(&self.alarm, PollFlags::IN));
+            let _ = poll(&mut watched, None);
+            let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
+        }
+        self.asleep.store(false, Ordering::Relaxed);
+    }
+}
