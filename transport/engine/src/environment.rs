@@ -32,11 +32,8 @@ pub(crate) fn set_defaults<'a>(variables: impl IntoIterator<Item = (&'a str, &'a
     let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
     let old = current.load(Ordering::Acquire);
     // SAFETY: it is null, or points to an array that a null entry ends.
-    let kept = (0..).map_while(|index| {
-        (!old.is_null())
-            .then(|| unsafe { *old.add(index) })
-            .filter(|entry| !entry.is_null())
-    });
+    let entry = |index| (!old.is_null()).then(|| unsafe { *old.add(index) });
+    let kept = (0..).map_while(|index| entry(index).filter(|entry| !entry.is_null()));
     let entries: Vec<_> = kept.chain(added).chain([ptr::null_mut()]).collect();
     current.store(entries.leak().as_mut_ptr(), Ordering::Release);
 }

@@ -85,10 +85,8 @@ impl Port {
     #[cold]
     fn on_failure(&mut self, failure: Failure, events: &mut Events) {
         // SAFETY: as in `complete`.
-        if let Some(work) = failure
-            .context
-            .and_then(|context| unsafe { self.contexts.release(context) })
-        {
+        let release = |context| unsafe { self.contexts.release(context) };
+        if let Some(work) = failure.context.and_then(release) {
             let detail = if self.listener.is_some() || failure.detail.is_empty() {
                 String::new()
             } else {
