@@ -1,6 +1,8 @@
 //! NCCL aborts by deregistering, freeing and closing with requests in flight.
 
-use nccl_net_host::NcclResult;
+use std::time::Instant;
+
+use nccl_net_host::{Buffer, NcclResult};
 use ofi_blackbox::*;
 
 use crate::common::*;
@@ -16,6 +18,7 @@ scenarios! {
 /// More than sockets and queues hold, so that transfers are under way when the abort comes.
 const DOOMED: Plan = Plan::of(u64::MAX, &[2 * MIB]).window(4).seed(1);
 const NEIGHBOUR: Plan = Plan::MIXED.count(16).seed(2);
+const REUSED: u8 = 0x5a;
 
 /// Runs until the peer's abort arrives, and then finishes the neighbour.
 fn outlive(doomed: &mut dyn Flow, neighbour: &mut dyn Flow) {
@@ -23,36 +26,45 @@ fn outlive(doomed: &mut dyn Flow, neighbour: &mut dyn Flow) {
     finish(&mut [neighbour]).unwrap();
 }
 
+/// Deregisters, and at once puts the memory to another use.
+fn reuse(memory: Memory) -> Buffer {
+    let Memory { region, buffer, .. } = memory;
+    region.deregister().unwrap();
+    buffer.fill(REUSED);
+    buffer
+}
+
+/// Gives the comm time to misbehave before it is closed, which would stop it for another reason.
+fn carry_on(neighbour: &mut dyn Flow) {
+    let start = Instant::now();
+    pump(&mut [neighbour], || start.elapsed() > MOMENT / 2).unwrap();
+}
+
 fn nothing_lands_after_a_receiver_deregisters(job: &Job) {
     job.pair(
         |rank| {
-            let comms = ["doomed", "neighbour"].map(|name| rank.connect(name));
-            let mut neighbour = Sender::new(&comms[1], NEIGHBOUR);
+            let [doomed, other] = ["doomed", "neighbour"].map(|name| rank.connect(name));
+            let mut neighbour = Sender::new(&other, NEIGHBOUR);
             neighbour.post().unwrap();
-            outlive(&mut Sender::new(&comms[0], DOOMED), &mut neighbour);
+            outlive(&mut Sender::new(&doomed, DOOMED), &mut neighbour);
             rank.reach("over");
         },
         |rank| {
-            let comms = ["doomed", "neighbour"].map(|name| rank.accept(name));
-            let mut doomed = Receiver::new(&comms[0], DOOMED.count(2));
-            finish(&mut [&mut doomed]).unwrap();
-            let mut neighbour = Receiver::new(&comms[1], NEIGHBOUR);
-            doomed.plan = DOOMED;
-            doomed.post().unwrap();
-            neighbour.post().unwrap();
-            while !doomed.step().unwrap() {
-                std::thread::yield_now();
-            }
-
-            let Memory { region, buffer, .. } = doomed.memory;
-            region.deregister().unwrap();
-            buffer.fill(0x5a);
+            let [doomed, other] = ["doomed", "neighbour"].map(|name| rank.accept(name));
+            let mut neighbour = Receiver::new(&other, NEIGHBOUR);
+            let buffer = {
+                let mut receiver = Receiver::new(&doomed, DOOMED);
+                until(|| receiver.step().unwrap() && receiver.done == 5);
+                receiver.post().unwrap();
+                neighbour.post().unwrap();
+                reuse(receiver.memory)
+            };
+            carry_on(&mut neighbour);
+            doomed.close().unwrap();
             finish(&mut [&mut neighbour]).unwrap();
             rank.wait("over");
-            assert!(
-                buffer.read(0..buffer.len()) == vec![0x5a; buffer.len()],
-                "a late write"
-            );
+            let untouched = vec![REUSED; buffer.len()];
+            assert!(buffer.read(0..buffer.len()) == untouched, "a late write");
         },
     );
 }
@@ -62,25 +74,25 @@ fn nothing_lands_after_a_receiver_deregisters(job: &Job) {
 fn nothing_is_read_after_a_sender_deregisters(job: &Job) {
     job.pair(
         |rank| {
-            let comms = ["doomed", "neighbour"].map(|name| rank.connect(name));
-            let mut doomed = Sender::new(&comms[0], DOOMED);
-            let mut neighbour = Sender::new(&comms[1], NEIGHBOUR);
-            until(|| doomed.step().unwrap() && doomed.done == 2);
-            doomed.post().unwrap();
-            neighbour.post().unwrap();
-
-            let Memory { region, buffer, .. } = doomed.memory;
-            region.deregister().unwrap();
-            buffer.fill(0x5a);
-            drop(buffer);
+            let [doomed, other] = ["doomed", "neighbour"].map(|name| rank.connect(name));
+            let mut neighbour = Sender::new(&other, NEIGHBOUR);
+            {
+                let mut sender = Sender::new(&doomed, DOOMED);
+                until(|| sender.step().unwrap() && sender.done == 5);
+                sender.post().unwrap();
+                neighbour.post().unwrap();
+                reuse(sender.memory);
+            }
+            carry_on(&mut neighbour);
+            doomed.close().unwrap();
             finish(&mut [&mut neighbour]).unwrap();
             rank.wait("over");
         },
         |rank| {
-            let comms = ["doomed", "neighbour"].map(|name| rank.accept(name));
-            let mut neighbour = Receiver::new(&comms[1], NEIGHBOUR);
+            let [doomed, other] = ["doomed", "neighbour"].map(|name| rank.accept(name));
+            let mut neighbour = Receiver::new(&other, NEIGHBOUR);
             neighbour.post().unwrap();
-            outlive(&mut Receiver::new(&comms[0], DOOMED), &mut neighbour);
+            outlive(&mut Receiver::new(&doomed, DOOMED), &mut neighbour);
             rank.reach("over");
         },
     );

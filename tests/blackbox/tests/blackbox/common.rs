@@ -92,3 +92,26 @@ pub fn nics_that_carried_bulk(job: &Job) -> Vec<String> {
     let nics: std::collections::BTreeSet<_> = bulk.map(|event| event["nic"].clone()).collect();
     nics.into_iter().collect()
 }
+
+pub struct TcpSocket {
+    /// What a descriptor's link in `/proc` reads.
+    pub link: String,
+    /// Its port, if it listens on 127.0.0.1.
+    pub listens_on: Option<u16>,
+}
+
+pub fn tcp_sockets() -> Vec<TcpSocket> {
+    const LISTEN: &str = "0A";
+    let socket = |row: &str| {
+        let fields: Vec<_> = row.split_whitespace().collect();
+        let port = fields[1]
+            .strip_prefix("0100007F:")
+            .filter(|_| fields[3] == LISTEN);
+        TcpSocket {
+            link: format!("socket:[{}]", fields[9]),
+            listens_on: port.map(|port| u16::from_str_radix(port, 16).unwrap()),
+        }
+    };
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    table.lines().skip(1).map(socket).collect()
+}

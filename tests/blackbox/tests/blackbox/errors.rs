@@ -1,5 +1,6 @@
 //! Calls of the provider that fail, and operations that complete with an error.
 
+use nccl_net_host::sys::{PTR_CUDA, PTR_HOST};
 use nccl_net_host::{Buffer, NcclResult, Result};
 use ofi_blackbox::*;
 
@@ -31,6 +32,7 @@ fn a_later_requests_failure_reaches_the_oldest(job: &Job) {
             rank.reach("posted");
             assert_fails(complete(&mut requests[0]), USAGE);
             assert_fails(comm.isend(memory.all()), USAGE);
+            rank.wait("failed");
         },
         |rank| {
             let comm = rank.accept("comm");
@@ -42,6 +44,7 @@ fn a_later_requests_failure_reaches_the_oldest(job: &Job) {
             let _others: Vec<_> = (101..108).map_while(|tag| post(tag).ok()).collect();
             assert_fails(complete(&mut first), USAGE);
             assert_fails(comm.irecv(&[memory.all()]), USAGE);
+            rank.reach("failed");
         },
     );
 }
@@ -115,7 +118,10 @@ fn a_provider_that_says_try_again_is_retried(job: &Job) {
 fn attempt(rank: &Rank) -> Result<()> {
     let context = rank.load(None).init()?;
     let (sender, receiver) = loopback(&context, 0)?;
-    let register = |comm| Memory::register(comm, Buffer::new(MIB).unwrap(), Memory::kind());
+    // libfabric reports a failed query as an empty answer, so GPUDirect may be off.
+    let on_gpu = context.properties(0)?.supports(PTR_CUDA);
+    let kind = if on_gpu { PTR_CUDA } else { PTR_HOST };
+    let register = |comm| Memory::register(comm, Buffer::new(MIB).unwrap(), kind);
     let (source, sink) = (register(&sender)?, register(&receiver)?);
     source.write(0, 1, MIB);
     let mut request = poll(|| receiver.irecv(&[sink.all()]))?;

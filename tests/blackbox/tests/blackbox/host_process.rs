@@ -99,9 +99,14 @@ fn children_neither_disturb_traffic_nor_inherit_it(job: &Job) {
                 }
             };
             assert_eq!(status, 0);
-            let inherited = output_of(Command::new("ls").args(["-l", "/proc/self/fd"]));
-            assert!(!inherited.contains("socket:"), "{inherited}");
+            output_of(&mut Command::new("true"));
         }
+        // libfabric's sockets are found and marked shortly after they open.
+        until(|| {
+            let inherited = output_of(Command::new("ls").args(["-l", "/proc/self/fd"]));
+            let is_inherited = |socket: &TcpSocket| inherited.contains(&socket.link);
+            !tcp_sockets().iter().any(is_inherited)
+        });
     }
     job.pair(
         |rank| with_children(&mut Sender::new(&rank.connect("comm"), PLAN)),

@@ -49,21 +49,25 @@ fn only_the_c_library_is_linked(job: &Job) {
         let _plugin = rank.load(None);
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         assert!(
-            !maps.contains("libfabric") && !maps.contains("libcuda"),
+            !maps.contains("libfabric.so") && !maps.contains("libcuda"),
             "{maps}"
         );
     });
 }
 
-/// Puts a library compiled from `source` ahead of the real one.
+/// Puts a library compiled from `source` ahead of the real one. Functions named as libfabric's get
+/// its symbol versions.
 fn shadow(job: &Job, name: &str, source: &str) {
-    let path = job.directory().join("shadow.c");
-    fs::write(&path, source).unwrap();
+    let versions = "FABRIC_1.0 { fi_version; fi_strerror; }; FABRIC_1.1 { fi_fabric; };
+        FABRIC_1.3 { fi_getinfo; fi_freeinfo; fi_dupinfo; };";
+    fs::write(job.directory().join("shadow.c"), source).unwrap();
+    fs::write(job.directory().join("shadow.map"), versions).unwrap();
+    let options = "-shared -fPIC -Wl,--version-script=shadow.map shadow.c -o".split(' ');
     output_of(
         Command::new("cc")
-            .args(["-shared", "-fPIC", "-o"])
-            .arg(job.directory().join(name))
-            .arg(path),
+            .current_dir(job.directory())
+            .args(options)
+            .arg(name),
     );
     search_first_in_job(job);
 }

@@ -14,19 +14,13 @@ scenarios! {
 
 /// The ports of 127.0.0.1 on which the rank itself holds a listening socket.
 fn listening_ports(rank: &Process) -> Vec<u16> {
-    const LISTEN: &str = "0A";
     let descriptors = fs::read_dir(format!("/proc/{}/fd", rank.pid)).unwrap();
     let targets: Vec<_> = descriptors
         .filter_map(|it| fs::read_link(it.ok()?.path()).ok())
         .collect();
-    let port = |row: &str| {
-        let fields: Vec<_> = row.split_whitespace().collect();
-        let port = fields[1].strip_prefix("0100007F:")?;
-        let ours = targets.contains(&format!("socket:[{}]", fields[9]).into());
-        (ours && fields[3] == LISTEN).then(|| u16::from_str_radix(port, 16).unwrap())
-    };
-    let table = fs::read_to_string("/proc/net/tcp").unwrap();
-    table.lines().skip(1).filter_map(port).collect()
+    let is_its_own = |socket: &TcpSocket| targets.contains(&socket.link.clone().into());
+    let sockets = tcp_sockets().into_iter().filter(is_its_own);
+    sockets.filter_map(|socket| socket.listens_on).collect()
 }
 
 fn random_bytes_leave_running_comms_unharmed(job: &Job) {

@@ -20,6 +20,7 @@ scenarios! {
     most: [communicators_run_on_threads_of_their_own],
     sample: [a_large_message_arrives],
     tcp: [ll_flags_never_precede_their_data],
+    strict_sample: [the_providers_size_limit_is_reported_and_kept],
     strict_rails: [every_rail_carries_stripes],
 }
 
@@ -41,12 +42,23 @@ fn every_size_arrives_exactly(job: &Job) {
 
 fn a_large_message_arrives(job: &Job) {
     const PLAN: Plan = Plan::of(1, &[48 * MIB + 3]).window(1);
-    // A write of the strict provider is then smaller than a stripe.
-    job.set("STRICT_MAX_RMA_SIZE", (4 * MIB).to_string());
     job.pair(
         |rank| PLAN.send(&rank.connect("comm")).unwrap(),
         |rank| PLAN.receive(&rank.accept("comm")).unwrap(),
     );
+}
+
+fn the_providers_size_limit_is_reported_and_kept(job: &Job) {
+    job.set("STRICT_MAX_RMA_SIZE", MIB.to_string());
+    let log = job.run(|rank| {
+        let device = rank.context().properties(0).unwrap();
+        assert_eq!([device.max_p2p_bytes, device.max_coll_bytes], [MIB; 2]);
+        let (sender, receiver) = loopback(rank.context(), 0).unwrap();
+        let memory = Memory::new(&sender, MIB + 1);
+        assert_fails(sender.isend(memory.all()), NcclResult::INVALID_ARGUMENT);
+        exchange(&sender, &receiver, Plan::of(2, &[MIB]));
+    });
+    log.assert_warned(&["1048577", "1048576"]);
 }
 
 /// Known fault: counters wrap between bursts of small and large messages, or the sender outruns
