@@ -61,8 +61,8 @@ pub unsafe extern "C" fn accept(listener: Ptr, out: Out, _: DeviceOut) -> NcclRe
 }
 
 pub unsafe extern "C" fn close_listen(listener: Ptr) -> NcclResult {
-    // SAFETY: the listener is null or ours, and is freed only when `close`'s result is dropped.
     guard_releasing("closeListen", || {
+        // SAFETY: the listener is null or ours, and is freed only when `close`'s result is dropped.
         unsafe { listener.cast::<Listener>().as_ref() }.and_then(Listener::close)
     })
 }

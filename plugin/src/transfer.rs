@@ -31,12 +31,9 @@ unsafe fn message<'a>(
     profiled_as: Ptr,
 ) -> Message<'a> {
     let size = size.bytes();
+    let memory = if size == 0 { ptr::null_mut() } else { memory };
     // SAFETY: the caller vouches for it.
-    let memory = if size == 0 {
-        None
-    } else {
-        unsafe { memory.cast::<MemoryHandle>().as_ref() }
-    };
+    let memory = unsafe { memory.cast::<MemoryHandle>().as_ref() };
     Message {
         address: data.expose_provenance(),
         size,
@@ -50,12 +47,11 @@ unsafe fn message<'a>(
 /// `array` is null, or has more than `index` entries.
 #[inline]
 unsafe fn entry<T: Copy + Default>(array: *const T, index: usize) -> T {
-    // SAFETY: the caller vouches for it.
     if array.is_null() {
-        T::default()
-    } else {
-        unsafe { array.add(index).read() }
+        return T::default();
     }
+    // SAFETY: the caller vouches for it.
+    unsafe { array.add(index).read() }
 }
 
 /// # Safety
@@ -160,11 +156,10 @@ pub unsafe extern "C" fn test(request: Ptr, done: *mut c_int, sizes: *mut c_int)
             unsafe { sizes.add(position).write(size as c_int) };
         }
     };
-    // SAFETY: the request is ours, and its comm is open.
     let result = guard("test", || {
-        unsafe { borrow::<Request>(request, "request") }?
-            .test(report)
-            .map(|is_done| finished = is_done)
+        // SAFETY: the request is ours, and its comm is open.
+        let request = unsafe { borrow::<Request>(request, "request") }?;
+        request.test(report).map(|is_done| finished = is_done)
     });
     // SAFETY: NCCL passes somewhere to store the answer.
     unsafe { done.write(finished.into()) };

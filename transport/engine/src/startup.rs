@@ -17,6 +17,9 @@ const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
 /// Every tcp domain keeps a thousand buffers of this size for unexpected tagged messages.
 const TCP_DEFAULTS: [(&str, &str); 1] = [("FI_TCP_MAX_RX_SIZE", "256")];
 
+/// At NCCL's default, point-to-point chunks are mostly too small to leave the polling thread.
+const NCCL_ON_TCP: [(&str, &str); 1] = [("NCCL_P2P_NET_CHUNKSIZE", "524288")];
+
 pub(crate) struct Findings {
     pub provider: Provider,
     pub devices: Vec<Device>,
@@ -126,6 +129,9 @@ fn instruct_nccl(provider: &Provider, platform: &Platform, topology: &Topology) 
     let path = path.as_deref().map(|path| (TOPOLOGY, path));
     environment::set_defaults(protocols.into_iter().chain(platform.nccl_env()));
     environment::set_defaults(path);
+    if provider.family == Family::Tcp {
+        environment::set_defaults(NCCL_ON_TCP);
+    }
     Ok(())
 }
 

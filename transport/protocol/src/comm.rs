@@ -197,8 +197,10 @@ impl<I: Io> Node<I> {
                 .into();
             if let Error::Oversize { size, capacity, .. } = error {
                 (close.reason, close.size, close.capacity) = (Close::OVERSIZE, size, capacity);
+                self.tell_for_sure(comm.peer, close);
+            } else {
+                self.tell(comm.peer, close, &[]);
             }
-            self.tell(comm.peer, close, &[]);
         }
         self.fail_comm(id, error);
     }

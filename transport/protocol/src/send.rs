@@ -64,6 +64,15 @@ pub(crate) struct Granted {
     pub keys: Option<[u64; MAX_RAILS]>,
 }
 
+impl Granted {
+    /// From this size, two copies on the callers' threads cost more than an acknowledgement.
+    const DIRECT_FROM: u32 = 32 << 10;
+
+    fn suits_eager(&self, size: u32) -> bool {
+        size <= self.capacity && (size < Self::DIRECT_FROM || self.keys.is_none())
+    }
+}
+
 /// A send that is wholly copied into frames, and is done when the last of them has left.
 pub(crate) struct Departing {
     frame: u32,
@@ -133,7 +142,7 @@ impl<I: Io> Node<I> {
         let name = comm.stream(tag).take_name();
         let grant = take_first(&mut comm.grants, |grant| grant.name == name);
         let eager = peer.is_eager(size)
-            && grant.is_none_or(|grant| size <= grant.capacity)
+            && grant.is_none_or(|grant| grant.suits_eager(size))
             && peer.credit.spend(size);
         let stage = if eager {
             Stage::Eager

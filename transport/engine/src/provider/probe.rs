@@ -53,7 +53,7 @@ pub(super) fn probe(
     // InfiniBand and RoCE place a message's bytes in order, as NCCL's own transport relies on.
     let mut orders_128_bytes =
         gpudirect && rdma && (family == Family::Verbs || platform.writes_keep_128_bytes);
-    if family != Family::Tcp {
+    if gpudirect || family == Family::Efa {
         let queue = CompletionQueue::open(&Domain::open(&Fabric::open(info)?, info)?, 0, false)?;
         let endpoint = Endpoint::for_probing(&queue, info)?;
         let mut adopt = |option| {
@@ -85,15 +85,16 @@ pub(super) fn probe(
             {
                 return Ok(Err(Unfit::EmulatedWrites));
             }
+            // `fi_info` gives only the largest of EFA's limits.
+            let limit = |option| endpoint.limit(option).unwrap_or(usize::MAX);
+            limits.frame = limits.frame.min(limit(FI_OPT_MAX_MSG_SIZE));
+            limits.inject = limits.inject.min(limit(FI_OPT_INJECT_MSG_SIZE));
+            limits.message = limits.message.min(limit(if rdma {
+                FI_OPT_MAX_RMA_SIZE
+            } else {
+                FI_OPT_MAX_TAGGED_SIZE
+            }));
         }
-        let limit = |option| endpoint.limit(option).unwrap_or(usize::MAX);
-        limits.frame = limits.frame.min(limit(FI_OPT_MAX_MSG_SIZE));
-        limits.inject = limits.inject.min(limit(FI_OPT_INJECT_MSG_SIZE));
-        limits.message = limits.message.min(limit(if rdma {
-            FI_OPT_MAX_RMA_SIZE
-        } else {
-            FI_OPT_MAX_TAGGED_SIZE
-        }));
     }
     let delivery = match info.immediate_size() {
         _ if !rdma => Delivery::Tagged,
@@ -117,7 +118,7 @@ pub(super) fn probe(
         gpudirect,
         orders_128_bytes,
         options,
-        addresses: if info.has_socket_addresses() {
+        addresses: if family == Family::Tcp {
             AddressFormat::Socket
         } else {
             AddressFormat::Opaque
