@@ -8,9 +8,9 @@ use crate::common::*;
 
 scenarios! {
     most: [a_later_requests_failure_reaches_the_oldest],
-    strict_sample: [each_setup_call_can_fail],
+    small_strict: [each_setup_call_can_fail],
+    registering: [each_registration_can_fail],
     strict: [
-        each_registration_can_fail,
         cancelled_operations_fail_the_comm,
         a_burst_of_errors_on_several_threads_is_survived,
         a_provider_that_says_try_again_is_retried,
@@ -134,8 +134,8 @@ fn attempt(rank: &Rank) -> Result<()> {
 /// Fails the first call of a kind, then the second, and so on until there are no more.
 fn fail_each(job: &Job, kind: &str) {
     job.record();
-    job.allow(60 * SECOND);
     for nth in 1.. {
+        job.allow(scaled(3 * SECOND));
         job.set("STRICT_FAIL", format!("{kind}:{nth}:ENOMEM"));
         job.run(|rank| {
             if let Err(error) = attempt(rank) {

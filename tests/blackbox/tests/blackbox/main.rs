@@ -70,7 +70,7 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // Many scenarios spend their time waiting for a deadline.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    arguments.test_threads.get_or_insert((3 * cores).min(12));
+    arguments.test_threads.get_or_insert((4 * cores).min(16));
 
     let obstacle = Network::obstacle();
     if let Some(obstacle) = &obstacle {

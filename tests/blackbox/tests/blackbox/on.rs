@@ -60,3 +60,22 @@ pub fn strict_rails(fabric: &Fabric) -> bool {
 pub fn gpudirect(fabric: &Fabric) -> bool {
     fabric.gpudirect
 }
+
+/// cxi takes host memory for tagged transfers without a registration.
+pub fn needs_registration(fabric: &Fabric) -> bool {
+    fabric.is_strict() && (fabric.gpudirect || fabric.provider != Provider::Strict("cxi"))
+}
+
+/// Each personality on few enough rails to fail every set-up call in turn.
+pub fn small_strict(fabric: &Fabric) -> bool {
+    let rails = if fabric.provider == Provider::Strict("efa-direct") {
+        2
+    } else {
+        1
+    };
+    fabric.gpudirect && fabric.rails == rails
+}
+
+pub fn registering(fabric: &Fabric) -> bool {
+    needs_registration(fabric) && most(fabric)
+}

@@ -107,7 +107,7 @@ fn a_remapped_address_is_not_stale(job: &Job) {
             buffers.iter().for_each(remap);
         }
     });
-    if job.fabric.is_strict() {
+    if crate::on::needs_registration(&job.fabric) {
         let events = job.strict.events("register").unwrap();
         let sinks = events
             .iter()

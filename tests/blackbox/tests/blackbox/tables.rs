@@ -3,8 +3,8 @@
 use std::ptr::null_mut;
 
 use nccl_net_host::sys::{NetAttr, PTR_CUDA, PTR_HOST};
-use nccl_net_host::{Context, InitOptions, NcclResult, Span, Table, VERSIONS};
-use ofi_blackbox::{Job, Memory, Plan, Rank, poll, until};
+use nccl_net_host::{Buffer, Context, InitOptions, NcclResult, Span, Table, VERSIONS};
+use ofi_blackbox::{Job, KIB, Memory, Plan, Rank, poll, until};
 
 use crate::common::*;
 
@@ -15,6 +15,7 @@ scenarios! {
         the_table_answers_to_the_name_in_nccl_net,
         what_a_failed_setup_leaves_can_be_closed,
         bad_arguments_are_refused,
+        a_transfer_stays_inside_its_registration,
         the_bootstrap_passes_no_sizes,
         listen_writes_the_whole_handle,
     ],
@@ -169,12 +170,10 @@ fn bad_arguments_are_refused(job: &Job) {
         refused(receiver.irecv(&[]).map(drop));
         refused(receiver.irecv(&[sink.span(0..8); 9]).map(drop));
         let uncovered = |memory: &Memory| {
-            let data = memory.buffer.as_ptr().cast();
-            // SAFETY: the plugin must refuse both before it touches anything.
-            unsafe {
-                [(8, null_mut()), (1 << 20, memory.raw())]
-                    .map(|(len, handle)| Span::from_raw(data, len, handle))
-            }
+            let data = memory.buffer.as_ptr();
+            [(data, null_mut()), (data.wrapping_add(8192), memory.raw())]
+                // SAFETY: the plugin must refuse both before it touches anything.
+                .map(|(data, handle)| unsafe { Span::from_raw(data.cast(), 8, handle) })
         };
         for span in uncovered(&source) {
             refused(sender.isend(span).map(drop));
@@ -185,6 +184,30 @@ fn bad_arguments_are_refused(job: &Job) {
         refused(Memory::register(&sender, source.buffer.clone(), PTR_CUDA).map(drop));
         assert_eq!(rank.log.warnings(&[]).len(), 16, "each refusal says why");
         exchange(&sender, &receiver, Plan::BRIEF);
+    });
+}
+
+/// A receive's size is only an upper bound, so it may reach past its registration. Its bytes may not.
+fn a_transfer_stays_inside_its_registration(job: &Job) {
+    const HALF: usize = 256 * KIB;
+    job.run(|rank| {
+        let (sender, receiver) = loopback(rank.context(), 0).unwrap();
+        let buffer = Buffer::new(2 * HALF).unwrap();
+        let data = buffer.as_ptr().cast();
+        // SAFETY: the buffer outlives the regions, and holds all that the spans name.
+        let regions = [&*sender, &*receiver]
+            .map(|comm| unsafe { comm.register_raw(data, HALF, PTR_HOST) }.unwrap());
+        // SAFETY: as above.
+        let [out, into] = regions
+            .each_ref()
+            .map(|it| unsafe { Span::from_raw(data, 2 * HALF, it.raw()) });
+        assert_fails(sender.isend(out), NcclResult::INVALID_ARGUMENT);
+
+        let source = Memory::new(&sender, 2 * HALF);
+        source.write(0, 1, 2 * HALF);
+        let _send = post_send(&sender, source.all());
+        assert_fails(receive(&receiver, &[into]), NcclResult::INVALID_USAGE);
+        assert!(buffer.read(HALF..2 * HALF) == [0; HALF], "an overrun");
     });
 }
 
