@@ -14,8 +14,8 @@ use std::{
 };
 
 const MAX_LANES: usize = 8;
-/// The application's own thread and NCCL's proxy thread.
-const CORES_PER_RANK: usize = 2;
+/// With fewer cores to a rank, lanes would only take turns with NCCL's own thread.
+const MIN_CORES: usize = 4;
 
 /// Shows this rank to the others on its cores for as long as it lives. It is an abstract socket's
 /// name, which needs no file and vanishes however the process ends.
@@ -72,9 +72,10 @@ impl Presence {
 
     /// Ask as late as possible: ranks that have not started yet are not counted.
     pub fn lanes(&self) -> usize {
-        (self.cores / self.ranks())
-            .saturating_sub(CORES_PER_RANK)
-            .min(MAX_LANES)
+        match self.cores / self.ranks() {
+            ..MIN_CORES => 0,
+            cores => (cores - 1).min(MAX_LANES),
+        }
     }
 }
 
@@ -91,17 +92,17 @@ mod tests {
         let first = on("shared", 16);
         let _elsewhere = on("other", 16);
         let mut others = Vec::new();
-        for lanes in [8, 6, 3, 2, 1, 0, 0] {
+        for lanes in [8, 7, 4, 3, 0, 0] {
             assert_eq!((first.ranks(), first.lanes()), (others.len() + 1, lanes));
             others.push(on("shared", 16));
         }
         others.truncate(1);
-        assert_eq!(first.lanes(), 6);
+        assert_eq!(first.lanes(), 7);
     }
 
     #[test]
     fn two_cores_get_no_lanes() {
-        assert_eq!([1, 2, 3].map(|cores| on("few", cores).lanes()), [0, 0, 1]);
+        assert_eq!([1, 2, 4].map(|cores| on("few", cores).lanes()), [0, 0, 3]);
     }
 
     #[test]
