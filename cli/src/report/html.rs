@@ -1,5 +1,6 @@
 //! The report as one page, with no script and nothing to fetch. `maud` escapes every name.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -7,6 +8,7 @@ use ofi_tracing_events::Role;
 
 use super::summary::{Group, Summary, union};
 use super::tables::{self, Table, rate, time};
+use super::trace::Lane;
 use super::verdict::Verdict;
 
 /// The steps of a timeline, which are also its SVG units.
@@ -61,12 +63,14 @@ fn table(table: &Table) -> Markup {
     }
 }
 
-/// One row for each group, all to one scale.
+/// One row for each group that has something to show, all to one scale.
 fn timelines(
     title: &str,
     summary: &Summary,
     mut rows: Vec<(bool, impl Display, &Group)>,
 ) -> Markup {
+    let drawn = [Role::Transfer, Role::Stall];
+    rows.retain(|row| row.0 || drawn.iter().any(|&role| row.2.count(role) > 0));
     let total = rows.len();
     let mut room = MAX_TIMELINES.saturating_sub(rows.iter().filter(|row| row.0).count());
     rows.retain(|row| row.0 || room.checked_sub(1).map(|left| room = left).is_some());
@@ -120,8 +124,8 @@ impl Timeline {
                 group.records(role).map(|mark| (mark.start, mark.end, 1.0)),
             )
         };
-        let sent = group.records(Role::Transfer);
-        let sent = sent.map(|sent| (sent.start, sent.end, sent.moved() as f64 * 1e9 / bin));
+        let sent = group.0.iter().flat_map(|lane| in_service(lane));
+        let sent = sent.map(|(start, end, bytes)| (start, end, bytes as f64 * 1e9 / bin));
         let busy = union(group.records(Role::Transfer)).into_iter();
         Self {
             rate: spread(summary, sent),
@@ -149,6 +153,23 @@ impl Timeline {
             }
         }
     }
+}
+
+/// Each transfer's bytes, from the end of the one before it. Until then it was only queued.
+fn in_service(lane: &Lane) -> impl Iterator<Item = (i64, i64, u64)> {
+    let mut last_end = HashMap::new();
+    let transfers = lane
+        .records
+        .iter()
+        .filter(|record| record.event.role == Role::Transfer);
+    transfers.map(move |record| {
+        let previous = last_end.insert(record.event.index, record.end);
+        (
+            record.start.max(previous.unwrap_or(i64::MIN)),
+            record.end,
+            record.moved(),
+        )
+    })
 }
 
 /// Shares each amount among the bins from its start to its end, evenly in time.

@@ -68,6 +68,18 @@ impl<'a> Summary<'a> {
         self.period.1.abs_diff(self.period.0) as f64
     }
 
+    /// For rails of one host. Processes that see different NICs use the same numbers for them.
+    pub fn same_device(&self, one: RailId<'a>, other: RailId<'a>) -> bool {
+        let pids = |rail| {
+            self.rails[&rail]
+                .0
+                .iter()
+                .map(|lane| lane.route.pid)
+                .collect::<HashSet<_>>()
+        };
+        one.device == other.device && !pids(one).is_disjoint(&pids(other))
+    }
+
     pub fn processes(&self) -> usize {
         let process = |lane: &'a Lane| (&lane.route.host, lane.route.pid);
         self.trace

@@ -25,6 +25,7 @@ pub struct Route {
 /// What one process exchanged with one peer over one rail, or as whole messages.
 pub struct Lane {
     pub route: Route,
+    /// In the order of their ends, once the trace is settled.
     pub records: Vec<Record>,
 }
 

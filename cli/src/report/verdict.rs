@@ -11,10 +11,15 @@ use super::tables::{rate, size};
 
 /// Slow is below this share of the others' median rate.
 const SLOW: f64 = 0.5;
+/// A link's first stripes are slow anywhere, so slowness must also cost this share of the
+/// standard's busy time...
+const COSTLY: f64 = 0.02;
+/// ...or fall below this share of its rate, over this many stripes.
+const CRAWLING: (f64, usize) = (0.1, 4);
 /// Starved is below this share of the bytes that the device's other rails carried.
 const STARVED: f64 = 0.1;
 /// A rail or peer with fewer stripes is no standard for the others.
-const ENOUGH_STRIPES: usize = 16;
+const ENOUGH_STRIPES: usize = 8;
 /// A message this large is worth spreading, so a rail that gets none of them is being avoided.
 const SPREAD_BYTES: u64 = 256 << 10;
 /// The most senders named for a slow peer.
@@ -36,7 +41,7 @@ pub fn judge<'a>(summary: &Summary<'a>) -> Verdict<'a> {
     verdict.find_stalls(summary);
     if verdict.lines.is_empty() {
         verdict.lines.push(if compared_rails || compared_peers {
-            "No outlier: no rail or peer runs below half the rate of the others.".to_owned()
+            "No outlier: no rail or peer stays below half the rate of the others.".to_owned()
         } else {
             format!(
                 "No outlier can be named: that takes two rails or peers, and {ENOUGH_STRIPES} \
@@ -77,10 +82,10 @@ impl<'a> Verdict<'a> {
         for host in bulks.chunk_by(|a, b| a.0.host == b.0.host) {
             for &(rail, bulk) in host {
                 let others = || host.iter().filter(move |(other, _)| *other != rail);
-                let rates = bulk.rate().zip(median_rate(others().map(|other| other.1)));
-                compared |= rates.is_some();
-                let siblings = others().filter(|(other, _)| other.device == rail.device);
-                if let Some((ratio, text)) = rates.and_then(slowness) {
+                let standard = standard(others().map(|other| other.1));
+                compared |= standard.is_some() && bulk.stripes > 0;
+                let siblings = others().filter(|(other, _)| summary.same_device(rail, *other));
+                if let Some((ratio, text)) = slowness(bulk, standard) {
                     let text = format!("Slow rail: {rail} moves {text} its host's other rails.");
                     findings.push((ratio, rail, text));
                 } else if let Some(text) = starvation(bulk, siblings.map(|other| other.1)) {
@@ -109,13 +114,9 @@ impl<'a> Verdict<'a> {
         let mut findings = Vec::new();
         for (&peer, bulk) in &bulks {
             let others = bulks.iter().filter(|(other, _)| **other != peer);
-            let rates = bulk.rate().zip(median_rate(others.map(|(_, &bulk)| bulk)));
-            compared |= rates.is_some();
-            findings.extend(
-                rates
-                    .and_then(slowness)
-                    .map(|(ratio, text)| (ratio, peer, text)),
-            );
+            let standard = standard(others.map(|(_, &bulk)| bulk));
+            compared |= standard.is_some() && bulk.stripes > 0;
+            findings.extend(slowness(*bulk, standard).map(|(ratio, text)| (ratio, peer, text)));
         }
         findings.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (_, peer, text) in findings {
@@ -144,18 +145,24 @@ impl<'a> Verdict<'a> {
     }
 }
 
-/// The upper median, so that of two others the sound one is the standard.
-fn median_rate(others: impl Iterator<Item = Bulk>) -> Option<f64> {
-    let standards = others.filter(|bulk| bulk.stripes >= ENOUGH_STRIPES);
-    let mut rates: Vec<f64> = standards.filter_map(|bulk| bulk.rate()).collect();
-    rates.sort_by(f64::total_cmp);
-    rates.get(rates.len() / 2).copied()
+/// The one with the median rate: the upper, so that of two others the sound one is taken.
+fn standard(others: impl Iterator<Item = Bulk>) -> Option<Bulk> {
+    let mut others: Vec<_> = others
+        .filter(|bulk| bulk.stripes >= ENOUGH_STRIPES)
+        .collect();
+    others.sort_by_key(|bulk| bulk.rate().map(|rate| rate as u64));
+    others.get(others.len() / 2).copied()
 }
 
-fn slowness((own, standard): (f64, f64)) -> Option<(f64, String)> {
-    let ratio = own / standard;
-    let (own, standard, percent) = (rate(own), rate(standard), ratio * 100.0);
-    (ratio < SLOW).then(|| {
+/// If `own` is slow, its share of the standard's rate, and that in words.
+fn slowness(own: Bulk, standard: Option<Bulk>) -> Option<(f64, String)> {
+    let standard = standard?;
+    let (own_rate, standard_rate) = (own.rate()?, standard.rate()?);
+    let ratio = own_rate / standard_rate;
+    let costly = own.busy as f64 * (1.0 - ratio) >= COSTLY * standard.busy as f64;
+    let crawling = ratio < CRAWLING.0 && own.stripes >= CRAWLING.1;
+    (ratio < SLOW && (costly || crawling)).then(|| {
+        let (own, standard, percent) = (rate(own_rate), rate(standard_rate), ratio * 100.0);
         (
             ratio,
             format!("{own} while busy, {percent:.1}% of the {standard} of"),

@@ -120,7 +120,7 @@ fn assert_verdict(files: &[&Path], verdict: &str) -> String {
     text
 }
 
-const NO_OUTLIER: &str = "No outlier: no rail or peer runs below half the rate of the others.";
+const NO_OUTLIER: &str = "No outlier: no rail or peer stays below half the rate of the others.";
 
 #[test]
 fn a_slow_rail_is_named_though_its_latency_is_the_same() {
@@ -156,6 +156,26 @@ fn queued_stripes_and_small_messages_do_not_make_a_rail_slow() {
         text.contains(" 1.00 GB/s 20.0 ms 50.0 ms 50.0 ms "),
         "{text}"
     );
+}
+
+#[test]
+fn one_cold_stripe_is_no_evidence_but_several_crawling_ones_are() {
+    let mut export = Export::new("a");
+    let (used, avoided) = (export.track(0, "b:1"), export.track(1, "b:1"));
+    let stripe = |track, step, time| {
+        export.add(
+            60,
+            track,
+            "Send_write_seg",
+            (step * MS, step * MS + time),
+            MB / 10,
+        );
+    };
+    (0..3000).for_each(|step| stripe(used, step, MS / 2));
+    stripe(avoided, 0, 6 * MS);
+    assert_verdict(&[&export.path()], NO_OUTLIER);
+    (1..4).for_each(|step| stripe(avoided, 10 * step, 6 * MS));
+    assert!(report(&[&export.path()]).contains("Slow rail: dev 0 rail 1 "));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 use crate::nsys::Profile;
-use crate::{DRIVE, Running, built, drive, eventually, run};
+use crate::{DRIVE, Running, built, drive, eventually, run, under, words};
 
 /// A session daemon with one session. root's daemon would serve the whole machine, so this one
 /// has a `/run` of its own.
@@ -39,21 +39,16 @@ impl Session {
         session
     }
 
-    /// Makes the program that `launcher` runs next see this daemon.
-    fn enter(&self, mut launcher: Command) -> Command {
-        launcher
-            .args(["nsenter", "--mount", "--target"])
-            .arg(self.daemon.0.id().to_string());
-        launcher.env("LTTNG_HOME", self.home.path());
-        launcher
+    /// `command`, made to see this daemon.
+    fn enter(&self, command: &Command) -> Command {
+        let launcher = format!("nsenter --mount --target {}", self.daemon.0.id());
+        let mut command = under(&launcher, command);
+        command.env("LTTNG_HOME", self.home.path());
+        command
     }
 
     fn lttng(&self, arguments: &str) -> Command {
-        let mut command = self.enter(Command::new("env"));
-        command
-            .args(["lttng", "--no-sessiond"])
-            .args(arguments.split(' '));
-        command
+        self.enter(&words(&format!("lttng --no-sessiond {arguments}")))
     }
 
     /// The chunks that are complete, oldest first.
@@ -82,7 +77,7 @@ fn values(events: &str, name: &str, field: &str) -> Vec<u64> {
 #[test]
 fn a_session_is_rotated_and_read_mid_run_and_loses_nothing_that_nvtx_saw() {
     let (session, profile) = (Session::start(), Profile::new());
-    let mut job = drive(session.enter(profile.command()), "rounds");
+    let mut job = drive(session.enter(&profile.command()), "rounds");
     job.env("OFI_NCCL_LTTNG", "1")
         .env("OFI_NCCL_SAMPLE_PERIOD", "100ms");
     // The default gives up on a busy daemon after three seconds.

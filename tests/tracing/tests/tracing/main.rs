@@ -33,6 +33,25 @@ fn drive(mut launcher: Command, scenario: &str) -> Command {
     launcher
 }
 
+/// `command`, run by a `launcher` that enters a namespace. nsys must be in its program's.
+fn under(launcher: &str, command: &Command) -> Command {
+    let mut launched = words(launcher);
+    launched.arg(command.get_program()).args(command.get_args());
+    launched.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    launched
+}
+
+fn words(line: &str) -> Command {
+    let mut words = line.split(' ');
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
 fn report(exports: &[PathBuf]) -> String {
     run(Command::new(built("ofi-nccl")).arg("report").args(exports))
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::thread;
 
 use crate::nsys::Profile;
-use crate::{built, report, run};
+use crate::{built, eventually, report, run, under, words};
 
 const HOSTS: [&str; 2] = ["a", "b"];
 
@@ -30,16 +30,19 @@ impl Network {
                 sh(&format!("ip -n {space} link set {host}{rail} up"));
             }
         }
+        // The kernel takes up to a second to notice a carrier.
+        let links = |space| run(&mut words(&format!("ip -n {space} link show")));
+        eventually(|| [a, b].map(|space| links(space).matches("state UP").count()) == [2, 2]);
         network
     }
 
-    /// The report on a stream from `a` to `b`, whose rails run at these rates.
+    /// The report on a stream from `b` to `a`, whose rails run at these rates.
     fn report(&self, rates: [&str; 2]) -> String {
         for (rail, rate) in rates.iter().enumerate() {
             let shape = format!("root tbf rate {rate} burst 128k latency 500ms");
             sh(&format!(
-                "tc -n {} qdisc add dev a{rail} {shape}",
-                self.0[0]
+                "tc -n {} qdisc add dev b{rail} {shape}",
+                self.0[1]
             ));
         }
         let profiles = HOSTS.map(|_| Profile::new());
@@ -52,11 +55,13 @@ impl Network {
     }
 
     fn rank(&self, rank: usize, profile: &Profile) -> Command {
-        let mut command = profile.command();
-        command
-            .args(["ip", "netns", "exec", &self.0[rank]])
-            .arg(built("ofi-nccl"));
-        let bench = "bench --only=bandwidth --sizes=1M --duration=1 -n 2 --rendezvous=10.0.0.1";
+        let mut command = under(
+            &format!("ip netns exec {}", self.0[rank]),
+            &profile.command(),
+        );
+        command.arg(built("ofi-nccl"));
+        let bench =
+            "bench --only=bandwidth --sizes=512K,1M --duration=0.5 -n 2 --rendezvous=10.0.0.1";
         command.args(bench.split(' ')).arg(format!("--rank={rank}"));
         command
             .env("NCCL_SOCKET_IFNAME", HOSTS[rank])
@@ -74,8 +79,7 @@ impl Drop for Network {
 }
 
 fn sh(line: &str) {
-    let mut words = line.split(' ');
-    run(Command::new(words.next().unwrap()).args(words));
+    run(&mut words(line));
 }
 
 /// The sound rail is shaped too, so that the links set the rates and the machine's load does not.
@@ -85,7 +89,7 @@ fn the_report_names_the_throttled_rail_and_nothing_else() {
         let report = Network::new("slow").report(rates);
         let verdict = report.rsplit("\n\n").next().unwrap();
         assert!(
-            verdict.contains(&format!(" rail: dev 0 rail {slow} (a{slow}) on ")),
+            verdict.contains(&format!(" rail: dev 0 rail {slow} (b{slow}) on ")),
             "{report}"
         );
         assert_eq!(verdict.lines().count(), 1, "{report}");
