@@ -8,7 +8,7 @@ use ofi_blackbox::{Host, Network, built, library, output_of};
 use serde_json::Value;
 
 const GOAL: f64 = 0.85;
-const OPTIONS: &str = "bench --only=bandwidth --sizes=128K,512K,1M,4M --duration=2 --rounds=3 \
+const OPTIONS: &str = "bench --only=bandwidth --sizes=128K,512K,1M,4M --duration=1 --rounds=3 \
     --json --ranks=2 --rendezvous=10.0.0.1";
 
 fn main() -> ExitCode {

@@ -45,6 +45,13 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        // libfabric's shm names its files after the process, and a killed one leaves them.
+        let prefix = format!("{}:", self.child.id());
+        for file in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+            if file.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
     }
 }
 
@@ -72,7 +79,7 @@ impl Job {
             board: Board(directory.path().into()),
             environment: RefCell::default(),
             ranks: RefCell::default(),
-            deadline: RefCell::new(Instant::now() + 2 * scaled(PATIENCE)),
+            deadline: RefCell::new(Instant::now() + scaled(PATIENCE + Duration::from_secs(20))),
             _directory: directory,
             fabric,
         };

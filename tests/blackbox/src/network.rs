@@ -44,7 +44,7 @@ impl Network {
 
     /// Has nftables discard whatever arrives on a rail, at both ends, without a word to anyone.
     pub fn drop_packets(&self, rail: usize) {
-        for (host, side) in [(&self.a, 'a'), (&self.b, 'b')] {
+        for (host, side) in self.sides() {
             host.run(&format!(
                 "nft add table inet rail{rail} ; \
                  add chain inet rail{rail} in {{ type filter hook input priority 0 ; }} ; \
@@ -59,13 +59,20 @@ impl Network {
         }
     }
 
-    /// Limits what `a` sends on a rail.
+    /// Limits a rail in both directions.
     pub fn shape(&self, rail: usize, megabits: u32) {
         // A bucket of 4 ms holds what a timer tick lets through.
         let burst = (megabits * 500).max(128 << 10);
-        self.a.run(&format!(
-            "tc qdisc replace dev a{rail} root tbf rate {megabits}mbit burst {burst} latency 100ms"
-        ));
+        for (host, side) in self.sides() {
+            host.run(&format!(
+                "tc qdisc replace dev {side}{rail} root \
+                 tbf rate {megabits}mbit burst {burst} latency 100ms"
+            ));
+        }
+    }
+
+    fn sides(&self) -> [(&Host, char); 2] {
+        [(&self.a, 'a'), (&self.b, 'b')]
     }
 }
 

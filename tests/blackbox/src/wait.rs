@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use nccl_net_host::{Request, Result};
 
-/// How long a rank waits for any one thing before it counts as hung.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(40);
+/// How long a rank waits for any one thing before it counts as hung. The plugin's default
+/// peer timeout comes first.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(70);
 
 pub fn under_valgrind() -> bool {
     static ASKED: LazyLock<bool> =
