@@ -233,7 +233,7 @@ const VALGRIND: &str = "valgrind --quiet --fair-sched=yes --error-exitcode=99 \
 const SUPPRESSIONS: &str = concat!(
     "--suppressions=",
     env!("CARGO_MANIFEST_DIR"),
-    "/libfabric.supp"
+    "/memcheck.supp"
 );
 
 impl Deref for Job {
