@@ -122,7 +122,10 @@ impl Node {
             eventful |= state.do_chores();
             settle(&mut state.core);
         } else if eventful {
-            settle(&mut state.core);
+            state.core.flush_urgent();
+            if !state.core.io.events.is_empty() {
+                settle(&mut state.core);
+            }
         }
         eventful
     }

@@ -168,6 +168,10 @@ impl Runtime {
             .ok_or_else(not_running)
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     pub fn device_count(&self) -> usize {
         self.devices.lock().count()
     }

@@ -9,6 +9,7 @@ use libfabric_sys::*;
 
 use crate::error::{Error, Result, check};
 use crate::fid::Fid;
+use crate::library::keeping_signal_handlers;
 use crate::{CompletionQueue, ConnectionRequest, EventQueue, Info, Name};
 
 pub struct Endpoint {
@@ -50,7 +51,8 @@ impl Endpoint {
         info: &Info,
         options: &[EndpointOption],
     ) -> Result<Self> {
-        let mut endpoint = Self::open(queue, info, 0)?;
+        // shm takes over signals when its first endpoint opens.
+        let mut endpoint = keeping_signal_handlers(|| Self::open(queue, info, 0))?;
         let domain = queue.domain.fid.ptr();
         let mut attr = fi_av_attr {
             type_: FI_AV_TABLE,

@@ -65,6 +65,10 @@ impl<K: Copy + From<u32> + Into<u32>, V> Arena<K, V> {
         self.entries.len() - self.free.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.len() == self.free.len()
+    }
+
     pub fn has_room_for(&self, count: usize) -> bool {
         self.len() + count <= CAPACITY
     }

@@ -128,9 +128,34 @@ impl<I: Io> Node<I> {
         }
     }
 
-    /// Posts all that waits. Call it after each batch of events, and whenever the caller polls.
+    /// Posts all that waits. Call it whenever the caller polls.
     #[inline]
     pub fn flush(&mut self) {
+        while let Some(id) = self.unhurried.pop() {
+            if let Some(peer) = self
+                .peers
+                .get_mut(id)
+                .filter(|peer| peer.outbox.can_transmit())
+            {
+                peer.schedule(&mut self.unflushed);
+            }
+        }
+        self.flush_scheduled();
+    }
+
+    /// Like `flush`, after a batch of events. While a receive is unfinished the caller will poll
+    /// again, and some records can wait for that.
+    #[inline]
+    pub fn flush_urgent(&mut self) {
+        if self.receives.is_empty() {
+            self.flush()
+        } else {
+            self.flush_scheduled()
+        }
+    }
+
+    #[inline]
+    fn flush_scheduled(&mut self) {
         let mut next = 0;
         while let Some(&id) = self.unflushed.get(next) {
             if self.peers.get(id).is_some() && self.flush_peer(id) {

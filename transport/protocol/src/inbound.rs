@@ -123,16 +123,18 @@ impl<I: Io> Node<I> {
                 seq: receive.name.index,
             },
         );
-        let peer = comm.peer;
-        self.peers[peer].watch.landed_on |= 1 << rail;
-        self.tell_for_sure(
-            peer,
+        let peer = &mut self.peers[comm.peer];
+        peer.watch.landed_on |= 1 << rail;
+        // It can share a frame with the grant that usually comes next.
+        peer.push_vital(
+            &mut self.io,
             Arrived {
                 comm: comm.remote,
                 receive: id,
                 stripe: stripe.index() as u32,
             },
         );
+        self.unhurried.push(comm.peer);
         self.finish_if_whole(id);
     }
 

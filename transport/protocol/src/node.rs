@@ -28,6 +28,8 @@ pub struct Node<I: Io> {
     pub(crate) peer_by_token: HashMap<u64, PeerId>,
     /// Peers that `flush` has work for.
     pub(crate) unflushed: Vec<PeerId>,
+    /// Peers whose records can wait for the caller's next call.
+    pub(crate) unhurried: Vec<PeerId>,
     pub(crate) links: Arena<LinkId, Link>,
 
     pub(crate) listeners: Arena<ListenerId, Listener>,
@@ -73,6 +75,7 @@ impl<I: Io> Node<I> {
             peers: Arena::default(),
             peer_by_token: HashMap::new(),
             unflushed: Vec::new(),
+            unhurried: Vec::new(),
             links: Arena::default(),
             listeners: Arena::default(),
             connecting: HashMap::new(),
@@ -129,8 +132,7 @@ impl<I: Io> Node<I> {
     #[inline]
     pub(crate) fn tell_for_sure<R: Fields>(&mut self, id: PeerId, record: R) {
         if let Some(peer) = self.peers.get_mut(id) {
-            peer.outbox.push(&mut self.io, record, 0);
-            peer.last_vital = Some(peer.outbox.newest());
+            peer.push_vital(&mut self.io, record);
             peer.schedule(&mut self.unflushed);
         }
     }

@@ -79,6 +79,13 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
         }
     }
 
+    /// Appends a record without which the peer's request would never finish.
+    #[inline]
+    pub fn push_vital(&mut self, io: &mut impl Io<Frame = F>, record: impl Fields) {
+        self.outbox.push(io, record, 0);
+        self.last_vital = Some(self.outbox.newest());
+    }
+
     #[inline]
     pub fn header(&self, from_rail: u8) -> Header {
         let (peer, secret) = self

@@ -9,6 +9,9 @@ use super::probe::{Unfit, probe};
 use super::{Family, Provider};
 use crate::{Error, Result, environment};
 
+/// The oldest release whose shm is known to survive a peer that closes an endpoint mid-transfer.
+const OLDEST_SHM: (u32, u32) = (2, 6);
+
 struct Chooser<'a> {
     libfabric: &'a Libfabric,
     settings: &'a Settings,
@@ -47,6 +50,11 @@ impl Provider {
             )));
         };
         let family = Family::of(best);
+        if best.provider() == "shm" && libfabric.version() < OLDEST_SHM {
+            return Err(Error::system(
+                "shm can crash or hang when a peer closes, in this release of libfabric; use 2.6 or later, or unset FI_PROVIDER",
+            ));
+        }
         if platform.gdr_required && family != Family::Efa && asked.is_none() {
             tracing::warn!(
                 "this is an {} machine, but libfabric offers no EFA device; check the driver and the container's devices",

@@ -10,7 +10,7 @@ use super::{Family, Limits, Modes, Provider};
 use crate::Result;
 use crate::address::AddressFormat;
 
-/// A frame holds the default eager message and this much besides.
+/// Room in a frame for headers.
 const FRAME_SLACK: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
@@ -137,12 +137,13 @@ pub(super) fn probe(
 fn limits(family: Family, info: &Info, settings: &Settings) -> Limits {
     let mask = |bytes: usize| u64::MAX >> (64 - 8 * bytes.clamp(1, 8));
     // tcp leaves what it has no buffer for in the socket, and its completion queue grows at need.
-    let (posted_frames, completions) = match family {
-        Family::Tcp => (16, 1024),
-        _ => (256, 2 * info.transmit_queue_size().min(8192) + 16384),
+    // A frame there is a system call, so it holds two of the largest eager messages.
+    let (messages, posted_frames, completions) = match family {
+        Family::Tcp => (2, 16, 1024),
+        _ => (1, 256, 2 * info.transmit_queue_size().min(8192) + 16384),
     };
     Limits {
-        frame: (family.default_eager_size() + FRAME_SLACK).min(info.max_message_size()),
+        frame: (messages * family.default_eager_size() + FRAME_SLACK).min(info.max_message_size()),
         inject: info.inject_size(),
         // `test` reports sizes as ints.
         message: info.max_message_size().min(i32::MAX as usize),
