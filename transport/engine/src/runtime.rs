@@ -51,7 +51,7 @@ pub struct Runtime {
     settings: Arc<Settings>,
     provider: Arc<Provider>,
     dmabuf: bool,
-    nccl_protocols: Option<String>,
+    objection: Option<String>,
     devices: Mutex<Devices>,
     nodes: Arc<Mutex<Nodes>>,
     workers: Arc<Workers>,
@@ -111,7 +111,7 @@ impl Runtime {
             settings: Arc::new(settings),
             provider: Arc::new(findings.provider),
             dmabuf: findings.dmabuf,
-            nccl_protocols: findings.nccl_protocols,
+            objection: findings.objection,
             devices: Mutex::new(Devices::new(findings.devices)),
             nodes,
             workers,
@@ -200,6 +200,7 @@ impl Runtime {
         Rules {
             settings: self.settings.clone(),
             gpudirect: self.provider.gpudirect,
+allows_flags: !self.provider.gpudirect || self.provider.orders_128_bytes,
             max_message: self.provider.limits.message,
         }
     }
@@ -212,7 +213,7 @@ impl Runtime {
         slot: usize,
         traffic_class: u32,
     ) -> Result<Arc<Node>> {
-        nccl_protocols::check_choice(&self.provider, self.nccl_protocols.as_deref())?;
+        if let Some(objection) = &self.objection { return Err(Error::usage(objection)); }
         let device = self.device(device)?;
         let traffic_class = if matches!(self.provider.family, Family::Efa | Family::Cxi) {
             traffic_class
