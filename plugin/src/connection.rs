@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use nccl_net_sys::slot::{DeviceOut, Out, Ptr};
-use nccl_net_sys::{NcclResult, PTR_CUDA, PTR_HOST};
+use nccl_net_sys::{CommConfig, NcclResult, PTR_CUDA, PTR_HOST};
 use ofi_transport::{Comm, DmaBuf, Error, HANDLE_SIZE, Listener, MemoryHandle};
 
 use crate::boundary::{borrow, give, guard, guard_making, guard_releasing, take_back};
-use crate::lifecycle::Communicator;
+use crate::lifecycle::{Communicator, traffic_class};
 
 const CONTEXT: &str = "context (has init succeeded?)";
 
@@ -33,18 +33,27 @@ pub unsafe extern "C" fn connect(
     out: Out,
     _: DeviceOut,
 ) -> NcclResult {
-    // SAFETY: the context is ours, and NCCL passes a whole handle and room for the comm.
+    // SAFETY: the same contract, with no configuration.
+    unsafe { connect_with(context, std::ptr::null_mut(), device, handle, out) }
+}
+
+/// v10 gives the traffic class with each connection, and later versions with the context.
+pub unsafe fn connect_with(
+    context: Ptr,
+    config: *mut CommConfig,
+    device: c_int,
+    handle: Ptr,
+    out: Out,
+) -> NcclResult {
+    // SAFETY: the context is ours, the configuration is null or valid, and NCCL passes a whole handle and room for the comm.
     unsafe {
         guard_making("connect", out, || {
             let owner: &Communicator = borrow(context, CONTEXT)?;
-            Ok(owner
+            let class = traffic_class(config.as_ref()).or(owner.traffic_class);
+            let comm = owner
                 .context
-                .connect(
-                    device as usize,
-                    owner.traffic_class,
-                    borrow(handle, "handle")?,
-                )?
-                .map(give))
+                .connect(device as usize, class, borrow(handle, "handle")?)?;
+            Ok(comm.map(give))
         })
     }
 }

@@ -27,6 +27,10 @@ pub struct Communicator {
 /// The one context of tables before v11, which lasts until the process exits.
 static SHARED: OnceLock<Communicator> = OnceLock::new();
 
+pub fn traffic_class(config: Option<&CommConfig>) -> Option<u32> {
+    config?.traffic_class.try_into().ok()
+}
+
 pub fn shared_context() -> Ptr {
     SHARED
         .get()
@@ -58,9 +62,7 @@ pub unsafe extern "C" fn init(
 ) -> NcclResult {
     // SAFETY: the configuration is null or valid, and NCCL passes somewhere to store the context.
     unsafe {
-        let traffic_class = config
-            .as_ref()
-            .and_then(|config| config.traffic_class.try_into().ok());
+        let traffic_class = traffic_class(config.as_ref());
         guard_making("init", context, || {
             Ok(Some(give(Box::new(Communicator {
                 context: start(logger, profiler, Context::new)?,

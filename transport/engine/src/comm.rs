@@ -29,6 +29,7 @@ pub struct Message<'a> {
 pub(crate) struct Rules {
     pub settings: Arc<Settings>,
     pub gpudirect: bool,
+
     pub max_message: usize,
 }
 
@@ -317,7 +318,7 @@ impl Comm {
             })?;
             // With no receive finished since the last flush, that one may still be under way.
             let rails = match self.unflushed.swap(0, Relaxed) {
-                0 => u8::MAX >> (8 - core.io.ports.len()),
+                0 => core.io.all_rails(),
                 rails => rails,
             };
             let fields = Fields {

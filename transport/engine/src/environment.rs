@@ -8,8 +8,10 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
+/// An empty variable counts as unset.
 pub(crate) fn read(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
 }
 
 /// Sets those of the variables that the user has not.
@@ -34,6 +36,11 @@ pub(crate) fn set_defaults<'a>(variables: impl IntoIterator<Item = (&'a str, &'a
     // SAFETY: it is null, or points to an array that a null entry ends.
     let entry = |index| (!old.is_null()).then(|| unsafe { *old.add(index) });
     let kept = (0..).map_while(|index| entry(index).filter(|entry| !entry.is_null()));
-    let entries: Vec<_> = kept.chain(added).chain([ptr::null_mut()]).collect();
+    // Ours go first, where `getenv` finds them before an empty one of the same name.
+    let entries: Vec<_> = added
+        .into_iter()
+        .chain(kept)
+        .chain([ptr::null_mut()])
+        .collect();
     current.store(entries.leak().as_mut_ptr(), Ordering::Release);
 }

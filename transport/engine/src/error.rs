@@ -69,7 +69,7 @@ impl From<ofi_protocol::Error> for Error {
             | Aborted
             | Handle(HandleError::OtherVersion(_)) => ErrorKind::Usage,
             Handle(_) => ErrorKind::Argument,
-            Exhausted => ErrorKind::System,
+            Exhausted | Flush { .. } => ErrorKind::System,
             _ => ErrorKind::Remote,
         };
         Self::new(kind, error)

@@ -6,7 +6,8 @@ use ofi_protocol::{Buffer, CommId, Io};
 
 use crate::rails::Rails;
 
-/// A rail that has not answered by now has failed, and its writes left the bus long ago.
+/// A rail that has not answered by now has failed. Its writes left the bus long ago, so a read
+/// through any other rail will do.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -19,12 +20,23 @@ struct Flush {
     id: u32,
     comm: CommId,
     request: ofi_protocol::Request,
-    buffer: Buffer,
-    /// A bit for each rail whose read is not posted, and for each whose read has not come back.
+    /// `None` once the memory is deregistered.
+    buffer: Option<Buffer>,
+    /// A bit for each rail whose read is to be posted, has not come back, and has failed.
     unposted: u8,
     unanswered: u8,
+    failed: u8,
+    any_rail_will_do: bool,
+    cause: Option<String>,
     /// Set by the first round of chores that finds it pending, to spare a quick flush the clock.
     noticed: Option<Instant>,
+}
+
+impl Flush {
+    fn note_failure(&mut self, rail: u8, cause: impl ToString) {
+        self.failed |= 1 << rail;
+        self.cause = Some(cause.to_string());
+    }
 }
 
 impl Flushes {
@@ -39,10 +51,15 @@ impl Flushes {
 
     /// Stops posting reads of a region that is going away.
     pub fn release(&mut self, comm: CommId, region: u32) {
-        self.pending
-            .iter_mut()
-            .filter(|flush| flush.comm == comm && flush.buffer.region == region)
-            .for_each(|flush| flush.unposted = 0);
+        for flush in self.pending.iter_mut().filter(|flush| flush.comm == comm) {
+            flush.buffer.take_if(|buffer| buffer.region == region);
+        }
+    }
+
+    pub fn on_failure(&mut self, id: u32, rail: u8, cause: impl ToString) {
+        if let Some(flush) = self.pending.iter_mut().find(|flush| flush.id == id) {
+            flush.note_failure(rail, cause);
+        }
     }
 }
 
@@ -60,9 +77,12 @@ impl Rails {
             id: flushes.issued,
             comm,
             request,
-            buffer,
+            buffer: Some(buffer),
             unposted: rails,
             unanswered: rails,
+            failed: 0,
+            any_rail_will_do: false,
+            cause: None,
             noticed: None,
         });
         self.post_flushes();
@@ -72,45 +92,68 @@ impl Rails {
         for index in 0..self.flushes.pending.len() {
             let Flush {
                 id,
-                buffer,
+                buffer: Some(buffer),
                 unposted,
                 ..
-            } = self.flushes.pending[index];
-            for rail in (0..self.ports.len()).filter(|rail| unposted & 1 << rail != 0) {
-                let address = self.remote_address(buffer);
-                let posted = self.ports[rail].read_back(id, buffer.region, address, &self.registry);
-                if posted
-                    .inspect_err(|error| tracing::debug!("cannot flush rail {rail}: {error}"))
-                    .unwrap_or(true)
-                {
-                    self.flushes.pending[index].unposted &= !(1 << rail);
+            } = self.flushes.pending[index]
+            else {
+                continue;
+            };
+            let address = self.remote_address(buffer);
+            let flush = &mut self.flushes.pending[index];
+            for (rail, port) in self
+                .ports
+                .iter_mut()
+                .enumerate()
+                .filter(|(rail, _)| unposted & 1 << rail != 0)
+            {
+                match port.read_back(id, buffer.region, address, &self.registry) {
+                    Ok(false) => continue,
+                    Ok(true) => {}
+                    Err(error) => flush.note_failure(rail as u8, error),
                 }
+                flush.unposted &= !(1 << rail);
             }
         }
     }
 
     pub fn on_flushed(&mut self, id: u32, rail: u8) {
-        self.finish_flushes(|flush| {
-            flush.unanswered &= !(u8::from(flush.id == id) << rail);
-            flush.unanswered == 0
-        });
+        let Some(index) = self.flushes.pending.iter().position(|flush| flush.id == id) else {
+            return;
+        };
+        let flush = &mut self.flushes.pending[index];
+        flush.unanswered &= !(1 << rail);
+        if flush.unanswered == 0 || flush.any_rail_will_do {
+            let request = self.flushes.pending.swap_remove(index).request;
+            self.finish(request, 0, 0, 0);
+        }
     }
 
-    pub fn expire_flushes(&mut self) {
-        self.finish_flushes(|flush| {
-            let expired = flush.noticed.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
-            if expired {
-                tracing::warn!("a GPUDirect flush got no answer from rail {} within {PATIENCE:?}; carrying on without it", flush.unanswered.trailing_zeros());
+    /// Tries late flushes again. Fails one that is past `deadline`, and returns its comm and why.
+    pub fn watch_flushes(&mut self, deadline: Duration) -> Option<(CommId, String)> {
+        let all_rails = self.all_rails();
+        let overdue = self.flushes.pending.iter_mut().position(|flush| {
+            let age = flush.noticed.get_or_insert_with(Instant::now).elapsed();
+            flush.unposted |= std::mem::take(&mut flush.failed);
+            if age > PATIENCE && !std::mem::replace(&mut flush.any_rail_will_do, true) {
+                let cause = flush.cause.as_deref().unwrap_or("no answer");
+                tracing::warn!(
+                    "a GPUDirect flush through rail {} is late ({cause}); trying every rail",
+                    flush.unanswered.trailing_zeros()
+                );
+                flush.unposted = all_rails;
             }
-            expired
-        });
+            age > deadline
+        })?;
+        let flush = self.flushes.pending.swap_remove(overdue);
+        self.fail(flush.request);
+        Some((
+            flush.comm,
+            flush.cause.unwrap_or_else(|| "no answer".into()),
+        ))
     }
 
-    fn finish_flushes(&mut self, mut is_done: impl FnMut(&mut Flush) -> bool) {
-        let mut pending = std::mem::take(&mut self.flushes.pending);
-        pending
-            .extract_if(.., |flush| is_done(flush))
-            .for_each(|flush| self.finish(flush.request, 0, 0, 0));
-        self.flushes.pending = pending;
+    pub fn all_rails(&self) -> u8 {
+        u8::MAX >> (8 - self.ports.len())
     }
 }

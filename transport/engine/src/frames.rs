@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapRaw};
 use ofi_fabric::{Memory, MemoryKind};
 
 /// Frames that are allocated and registered together.
@@ -18,10 +18,11 @@ pub(crate) struct Pages {
 impl Pages {
     pub fn new(count: usize, size: usize) -> Self {
         let stride = size.next_multiple_of(64);
+        let map = MmapMut::map_anon(count * stride).expect("out of memory");
+        // After a fork, a write would otherwise move a page away from the NIC that has pinned it.
+        let _ = map.advise(Advice::DontFork);
         Self {
-            map: MmapMut::map_anon(count * stride)
-                .expect("out of memory")
-                .into(),
+            map: map.into(),
             stride,
         }
     }

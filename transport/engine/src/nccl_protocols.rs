@@ -5,11 +5,11 @@
 
 use crate::environment;
 use crate::provider::Provider;
-use crate::{Error, Result};
 
 /// NCCL's default LL buffer, and the steps that it divides it into.
 const LL_BUFFER: usize = 512 << 10;
 const STEPS: usize = 8;
+const P2P_LL: &str = "NCCL_ALLOC_P2P_NET_LL_BUFFERS";
 
 /// The largest receive that may be LL without saying so.
 pub(crate) fn ll_step() -> usize {
@@ -31,26 +31,39 @@ pub(crate) fn restriction(provider: &Provider, placed: bool) -> Option<&'static 
     }
 }
 
-/// Refuses a user's `NCCL_PROTO` that turns on a protocol which could corrupt data.
-pub(crate) fn check_choice(provider: &Provider, choice: Option<&str>) -> Result<()> {
-    let Some(choice) = choice.filter(|_| !provider.orders_128_bytes) else {
-        return Ok(());
-    };
-    let (unsafe_protocols, remedy): (&[_], _) = if provider.gpudirect {
-        (&["LL128", "LL"], "Simple")
-    } else {
-        (&["LL128"], "^LL128")
-    };
-    match unsafe_protocols
-        .iter()
-        .find(|protocol| enables(choice, protocol))
-    {
-        None => Ok(()),
-        Some(protocol) => Err(Error::usage(format_args!(
-            "NCCL_PROTO={choice} turns on {protocol}, which can corrupt data because {} does not place bytes in order; unset it, or use NCCL_PROTO={remedy}",
-            provider.name
-        ))),
+/// Why the user's variables cannot be allowed, if they leave on a protocol that could corrupt data.
+pub(crate) fn objection(provider: &Provider, placed: bool) -> Option<String> {
+    if provider.orders_128_bytes {
+        return None;
     }
+    // Point-to-point transfers use LL whenever they have buffers for it, whatever NCCL_PROTO says.
+    if provider.gpudirect && environment::read(P2P_LL).is_some_and(|value| value.trim() != "0") {
+        return Some(format!(
+            "{P2P_LL} turns on LL, which can corrupt data because {} does not place bytes in order; unset it",
+            provider.name
+        ));
+    }
+    let choice = environment::read("NCCL_PROTO")?;
+    let needed = restriction(provider, placed);
+    let unsafe_protocols: &[_] = if provider.gpudirect {
+        &["LL128", "LL"]
+    } else {
+        &["LL128"]
+    };
+    // Functions that no entry covers keep NCCL's defaults.
+    let keeps_defaults = needed.is_some()
+        && choice
+            .split(';')
+            .next()
+            .is_some_and(|first| first.contains(':'));
+    let protocol = unsafe_protocols
+        .iter()
+        .find(|protocol| keeps_defaults || enables(&choice, protocol))?;
+    Some(format!(
+        "NCCL_PROTO={choice} turns on {protocol}, which can corrupt data because {} does not place bytes in order; unset it, or use NCCL_PROTO={}",
+        provider.name,
+        needed.unwrap_or("^LL128")
+    ))
 }
 
 /// Reads NCCL's syntax: `list;function:list`, where a list that starts with `^` enables all but its members.

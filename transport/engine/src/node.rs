@@ -30,11 +30,13 @@ pub(crate) struct Node {
 struct State {
     core: Core,
     next_tick: Instant,
+    flush_deadline: Duration,
 }
 
 impl Node {
     pub fn new(config: Config, rails: Rails) -> Self {
         let state = State {
+            flush_deadline: config.peer_timeout,
             core: Core::new(config, rails),
             next_tick: Instant::now() + TICK,
         };
@@ -180,7 +182,9 @@ impl State {
             .ports
             .iter_mut()
             .for_each(|port| port.do_chores(&mut rails.events));
-        rails.expire_flushes();
+        if let Some((comm, cause)) = rails.watch_flushes(self.flush_deadline) {
+            self.core.abort(comm, ofi_protocol::Error::Flush { cause });
+        }
         let eventful = dispatch(&mut self.core);
         let now = Instant::now();
         if now >= self.next_tick {
@@ -232,6 +236,9 @@ fn dispatch(core: &mut Core) -> bool {
             Event::StripeFailed(id, fault) => core.on_stripe_sent(id, Err(*fault)),
             Event::Landed { rail, immediate } => core.on_landed(rail, immediate),
             Event::Flushed { flush, rail } => core.io.on_flushed(flush, rail),
+            Event::FlushFailed { flush, rail, fault } => {
+                core.io.flushes.on_failure(flush, rail, fault)
+            }
             Event::Call(call) => core.on_call(call.0, &call.1, call.2),
             Event::Up(link) => core.on_link_up(link),
             Event::Down(link, fault) => core.on_link_down(link, *fault),

@@ -41,23 +41,39 @@ enum Home {
 }
 
 impl Rails {
-    /// Returns each rail's control address too.
+    /// Opens those of the rails that work, and returns their control addresses too.
     pub fn open(
-        rails: Vec<Rail>,
+        wanted: Vec<Rail>,
         workers: Arc<Workers>,
         tracer: Arc<Tracer>,
         traced_as: usize,
     ) -> Result<(Self, Vec<Address>)> {
-        let provider = rails[0].provider.clone();
-        let open = |rail: &Rail| {
-            Port::open_main(rail.clone()).map_err(|error| {
-                error.during(format_args!(
+        let provider = wanted[0].provider.clone();
+        let (mut rails, mut ports, mut addresses, mut failures) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for rail in wanted {
+            let rail = Rail {
+                index: rails.len() as u8,
+                ..rail
+            };
+            match Port::open_main(rail.clone()) {
+                Ok((port, address)) => {
+                    rails.push(rail);
+                    ports.push(port);
+                    addresses.push(address);
+                }
+                Err(error) => failures.push(error.during(format_args!(
                     "opening {}",
                     provider.nics[rail.nic].domain_name()
-                ))
-            })
-        };
-        let (ports, addresses) = rails.iter().map(open).collect::<Result<_>>()?;
+                ))),
+            }
+        }
+        if rails.is_empty() {
+            return Err(failures.swap_remove(0));
+        }
+        for failure in failures {
+            tracing::warn!("device {traced_as} carries on without one of its rails: {failure}");
+        }
         let rails = Self {
             ports,
             lanes: Lanes::new(workers),

@@ -200,7 +200,7 @@ impl Runtime {
         Rules {
             settings: self.settings.clone(),
             gpudirect: self.provider.gpudirect,
-allows_flags: !self.provider.gpudirect || self.provider.orders_128_bytes,
+
             max_message: self.provider.limits.message,
         }
     }
@@ -213,7 +213,9 @@ allows_flags: !self.provider.gpudirect || self.provider.orders_128_bytes,
         slot: usize,
         traffic_class: u32,
     ) -> Result<Arc<Node>> {
-        if let Some(objection) = &self.objection { return Err(Error::usage(objection)); }
+        if let Some(objection) = &self.objection {
+            return Err(Error::usage(objection));
+        }
         let device = self.device(device)?;
         let traffic_class = if matches!(self.provider.family, Family::Efa | Family::Cxi) {
             traffic_class

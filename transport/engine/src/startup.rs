@@ -24,8 +24,8 @@ pub(crate) struct Findings {
     pub provider: Provider,
     pub devices: Vec<Device>,
     pub dmabuf: bool,
-    /// The user's `NCCL_PROTO`, or ours.
-    pub nccl_protocols: Option<String>,
+    /// Why no connection may be made.
+    pub objection: Option<String>,
 }
 
 pub(crate) fn read_settings() -> Result<Settings> {
@@ -42,6 +42,12 @@ pub(crate) fn read_settings() -> Result<Settings> {
 pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
     let platform = Platform::detect(settings);
     environment::set_defaults(platform.libfabric_env.iter().copied().chain(TCP_DEFAULTS));
+    if std::fs::read_dir(settings.sysfs_root.join("class/infiniband"))
+        .is_ok_and(|mut nics| nics.next().is_some())
+    {
+        // As NCCL's own transport does, so that a fork cannot take pinned pages from the NIC.
+        environment::set_defaults([("RDMAV_FORK_SAFE", "1")]);
+    }
     let libfabric = Libfabric::load().map_err(Error::system)?;
     let (major, minor) = libfabric.version();
     if (major, minor) < OLDEST_LIBFABRIC {
@@ -62,13 +68,18 @@ pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
         ));
     }
     let topology = lay_out(&provider, &platform, settings)?;
-    instruct_nccl(&provider, &platform, &topology)?;
+    let placed = topology
+        .devices
+        .iter()
+        .any(|device| device.pci_path.is_some());
+    let objection = nccl_protocols::objection(&provider, placed);
+    instruct_nccl(&provider, &platform, &topology, placed)?;
     let dmabuf = provider.gpudirect && !settings.disable_dmabuf && (major, minor) >= (1, 20);
     let findings = Findings {
         provider,
         devices: topology.devices,
         dmabuf,
-        nccl_protocols: environment::read("NCCL_PROTO"),
+        objection,
     };
     tracing::info!(
         "ofi-nccl {} on libfabric {major}.{minor}, {} platform: {findings}",
@@ -113,12 +124,13 @@ fn lay_out(provider: &Provider, platform: &Platform, settings: &Settings) -> Res
     Ok(topology)
 }
 
-fn instruct_nccl(provider: &Provider, platform: &Platform, topology: &Topology) -> Result<()> {
+fn instruct_nccl(
+    provider: &Provider,
+    platform: &Platform,
+    topology: &Topology,
+    placed: bool,
+) -> Result<()> {
     const TOPOLOGY: &str = "NCCL_TOPO_FILE";
-    let placed = topology
-        .devices
-        .iter()
-        .any(|device| device.pci_path.is_some());
     let protocols =
         nccl_protocols::restriction(provider, placed).map(|value| ("NCCL_PROTO", value));
     let xml = topology

@@ -1,6 +1,7 @@
 //! The threads that drive lanes. The process's nodes share them.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -117,7 +118,7 @@ impl Worker {
     }
 
     fn run(&self) {
-        let mut lanes = Vec::new();
+        let mut lanes = Vec::<Arc<Lane>>::new();
         let mut worked_at = Instant::now();
         let mut polls = 0u32;
         while !self.stopping.load(Ordering::Relaxed) {
@@ -125,7 +126,10 @@ impl Worker {
             polls = polls.wrapping_add(1);
             lanes.extend(self.adopted.pop());
             let mut worked = false;
-            lanes.retain(|lane| lane.drive(chores).inspect(|&busy| worked |= busy).is_some());
+            // A lane that panics is left behind, and its links are replaced when they time out.
+            let drive =
+                |lane: &Lane| catch_unwind(AssertUnwindSafe(|| lane.drive(chores))).unwrap_or(None);
+            lanes.retain(|lane| drive(lane).inspect(|&busy| worked |= busy).is_some());
             if worked {
                 worked_at = Instant::now();
             } else if worked_at.elapsed() < SPIN {

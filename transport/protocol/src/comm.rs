@@ -8,7 +8,7 @@ use crate::arena::{Arena, ReceiveId, SendId};
 use crate::receive::Early;
 use crate::send::Granted;
 use crate::wire::{Close, Header};
-use crate::{CommId, Error, FIRST_COUNT, Io, Node, PeerId};
+use crate::{CommId, Error, FIRST_COUNT, Io, Node, PeerId, TICK};
 
 pub(crate) struct Comm {
     pub owner: u64,
@@ -186,7 +186,7 @@ impl<I: Io> Node<I> {
     }
 
     /// Fails the comm, and tells the peer.
-    pub(crate) fn abort(&mut self, id: CommId, error: Error) {
+    pub fn abort(&mut self, id: CommId, error: Error) {
         let comm = &self.comms[id];
         if comm.failure.is_none() && comm.is_connected() {
             let mut close = Close::new(comm.remote, Close::CLOSED);
@@ -274,7 +274,9 @@ impl<I: Io> Node<I> {
             peer.routes_owe = true;
             peer.schedule(&mut self.unflushed);
         }
-        now - *peer.lingering_since.get_or_insert(now) < self.config.linger
+        // Counting the silence so far keeps an abort from waiting for each lost peer in turn.
+        let silent_since = now.saturating_sub(TICK * peer.watch.silence(self.ticks));
+        now - *peer.lingering_since.get_or_insert(silent_since) < self.config.linger
     }
 
     pub fn peers(&self) -> Vec<PeerId> {

@@ -69,7 +69,7 @@ impl Watch {
         }
     }
 
-    fn silence(&self, tick: u32) -> u32 {
+    pub fn silence(&self, tick: u32) -> u32 {
         self.unanswered_since.map_or(0, |since| tick - since)
     }
 

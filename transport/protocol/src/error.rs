@@ -53,6 +53,8 @@ pub enum Error {
     Protocol { peer: String, what: &'static str },
     #[error("the comm was aborted: memory was deregistered while a request used it")]
     Aborted,
+    #[error("no rail could flush GPUDirect writes within OFI_NCCL_PEER_TIMEOUT: {cause}")]
+    Flush { cause: String },
     #[error("too many comms or requests are open on one device")]
     Exhausted,
 }

@@ -92,6 +92,9 @@ settings! {
         exclude_tcp_if: Vec<String> = names().or("lo,docker0");
     }
     "Devices and platform" {
+        /// The only EFA, Slingshot or InfiniBand NICs to use, as `ofi-nccl doctor` names them. On
+        /// tcp, use `NCCL_SOCKET_IFNAME`.
+        nics: Option<Vec<String>> = names().or_unset("all");
         /// Rails in each device: fewer than its NICs drops the last ones, more uses them in turn.
         /// 0 gives one rail for each NIC.
         force_num_rails: usize = whole(0..=MAX_RAILS as u64).or("0");
@@ -127,6 +130,9 @@ settings! {
         disable_gdr_required_check: bool = switch().or("off");
         /// Register memory anew on every request.
         mr_cache_disable: bool = switch().or("off");
+        /// Copies and signals that one-sided operations may have on the GPU at once, half in each
+        /// direction. Without GPUDirect each holds 256 KiB of pinned memory.
+        stream_pool_size: usize = whole(2..=4096).or("128");
     }
     "Failures" {
         /// How long a transfer or handshake may stand still before a warning names the peer.
@@ -135,7 +141,7 @@ settings! {
         peer_timeout: Duration = time(1).or("60 s");
         /// How long a listener waits for its peer. It is long because a listener cannot tell a
         /// late peer from a dead one.
-        accept_timeout: Duration = time(1).or("30 min");
+        accept_timeout: Duration = time(1).or("2h");
         /// How long close, finalize and exit wait for a silent peer to acknowledge completed
         /// sends.
         linger: Duration = time(0).or("5 s");
@@ -161,6 +167,11 @@ settings! {
         /// period is given.
         metrics_dir: Option<PathBuf> = path().or_unset("none");
     }
+}
+
+/// Each variable, with its default in words.
+pub fn defaults() -> impl Iterator<Item = (String, String)> {
+    (rows().into_iter()).map(|row| (row.name, row.default.replace('`', "")))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

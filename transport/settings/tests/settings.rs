@@ -29,7 +29,7 @@ fn other_variables_leave_the_defaults() {
     let (settings, notices) = parse(&[("PATH", "/bin"), ("NCCL_PROTO", "LL")]).unwrap();
     assert_eq!((&settings, notices), (&Settings::default(), vec![]));
     assert_eq!(settings.min_stripe_size, 128 << 10);
-    assert_eq!(settings.accept_timeout, Duration::from_secs(1800));
+    assert_eq!(settings.accept_timeout, Duration::from_secs(7200));
     assert_eq!(settings.exclude_tcp_if, ["lo", "docker0"]);
     assert_eq!((settings.protocol, settings.sample_period), (None, None));
 }

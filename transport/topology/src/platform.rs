@@ -71,6 +71,7 @@ const SLINGSHOT: Platform = Platform {
     protocol: Some(Protocol::SendRecv),
     libfabric_env: &[
         ("FI_MR_CACHE_MONITOR", "userfaultfd"),
+        ("CXI_FORK_SAFE", "1"),
         ("FI_CXI_DISABLE_HOST_REGISTER", "1"),
         ("FI_CXI_DEFAULT_CQ_SIZE", "131072"),
         ("FI_CXI_DEFAULT_TX_SIZE", "2048"),

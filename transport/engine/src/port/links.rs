@@ -94,6 +94,7 @@ impl Port {
             endpoint: None,
             peer: FI_ADDR_UNSPEC,
             established: false,
+            busy_since: None,
         });
         self.connecting = ATTENTIVE_ROUNDS;
         Ok(address)

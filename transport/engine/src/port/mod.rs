@@ -8,6 +8,7 @@ mod regions;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ofi_fabric::sys::{FI_READ, FI_RECV, fi_addr_t};
 use ofi_fabric::{
@@ -41,6 +42,11 @@ pub(crate) enum Event {
     Flushed {
         flush: u32,
         rail: u8,
+    },
+    FlushFailed {
+        flush: u32,
+        rail: u8,
+        fault: Box<Fault>,
     },
     Call(Box<(u8, Vec<u8>, ConnectionRequest)>),
     Up(LinkId),
@@ -120,6 +126,8 @@ struct Link {
     peer: fi_addr_t,
     /// Connected: is up. Connectionless: has taken a frame.
     established: bool,
+    /// Since when it has refused every frame.
+    busy_since: Option<Instant>,
 }
 
 struct End {

@@ -116,9 +116,11 @@ impl Port {
             }
             Work::Stripe { id, .. } => events.push_back(Event::StripeFailed(id, fault)),
             Work::Expect { link, .. } => events.push_back(Event::Down(link, fault)),
-            Work::Flush { .. } => {
-                tracing::debug!("a flush failed on rail {}: {fault}", self.rail.index)
-            }
+            Work::Flush { flush } => events.push_back(Event::FlushFailed {
+                flush,
+                rail: self.rail.index,
+                fault,
+            }),
         }
     }
 

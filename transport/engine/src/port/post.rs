@@ -1,5 +1,7 @@
 //! Posting a port's operations.
 
+use std::time::{Duration, Instant};
+
 use ofi_fabric::sys::{FI_DELIVERY_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA, fi_addr_t};
 use ofi_fabric::{Context, Endpoint, Local, Posted, Remote};
 use ofi_protocol::{Buffer, Fault, LinkId, PeerId, Post, Purpose, Receipt, Target, Transfer};
@@ -63,7 +65,12 @@ impl Port {
         // On a connectionless link, a probe's completion is what tells of a dead peer.
         let may_inject = len <= provider.limits.inject
             && (provider.connected || receipt.peer != PeerId::default());
-        let watched = !provider.connected && provider.family == Family::Tcp;
+        let patience = match provider.family {
+            Family::Tcp if !provider.connected => Some(Duration::ZERO),
+            // Its queues are short, so a refusal may be mere back-pressure.
+            Family::Verbs => Some(Duration::from_secs(1)),
+            _ => None,
+        };
         let injected = self.link(id).filter(|_| may_inject).and_then(|link| {
             link.endpoint
                 .as_ref()?
@@ -75,8 +82,8 @@ impl Port {
             Some(false) => Post::Busy,
             None => self.send_held_frame(id, frame, len, receipt, pool, events),
         };
-        if watched {
-            self.watch_connection(id, post, events);
+        if let Some(patience) = patience {
+            self.watch_connection(id, post, patience, events);
         }
         post
     }
@@ -111,12 +118,21 @@ impl Port {
         post
     }
 
-    /// tcp's connectionless endpoint says "try again", for ever, to a peer that it has lost.
-    fn watch_connection(&mut self, id: LinkId, post: Post, events: &mut Events) {
-        if let Some(link) = self.link(id)
-            && std::mem::replace(&mut link.established, post != Post::Busy)
-            && post == Post::Busy
+    /// Endpoints that hide connections say "try again", for ever, to a peer that they have lost.
+    fn watch_connection(
+        &mut self,
+        id: LinkId,
+        post: Post,
+        patience: Duration,
+        events: &mut Events,
+    ) {
+        let Some(link) = self.link(id) else { return };
+        if post != Post::Busy {
+            (link.established, link.busy_since) = (true, None);
+        } else if link.established
+            && link.busy_since.get_or_insert_with(Instant::now).elapsed() >= patience
         {
+            link.established = false;
             events.push_back(Event::Down(id, fault(Fault::Closed)));
         }
     }

@@ -27,7 +27,7 @@ impl Provider {
         settings: &Settings,
         platform: Platform,
     ) -> Result<(Self, Platform)> {
-        let asked = environment::read("FI_PROVIDER").filter(|names| !names.is_empty());
+        let asked = environment::read("FI_PROVIDER");
         let offers = libfabric.find(&Query {
             caps: FI_MSG,
             ..Query::default()
@@ -163,6 +163,24 @@ impl Chooser<'_> {
         })
     }
 
+    /// Applies `OFI_NCCL_NICS`.
+    fn named(&self, mut nics: Vec<Info>) -> Result<Vec<Info>> {
+        let wanted = self.settings.nics.as_deref().unwrap_or_default();
+        if wanted.is_empty() || nics.is_empty() {
+            return Ok(nics);
+        }
+        let offered: Vec<_> = nics.iter().map(Info::device_name).collect();
+        if let Some(absent) = wanted.iter().find(|name| !offered.contains(name)) {
+            return Err(Error::usage(format_args!(
+                "OFI_NCCL_NICS names {absent}, but {} offers only {}",
+                self.name,
+                offered.join(", ")
+            )));
+        }
+        nics.retain(|info| wanted.contains(&info.device_name()));
+        Ok(nics)
+    }
+
     /// Tries each protocol that is allowed, with GPUDirect and then without.
     fn hardware(&self, platform: &Platform) -> Result<Provider> {
         let protocols = match (self.settings.protocol, platform.protocol, self.family) {
@@ -182,7 +200,18 @@ impl Chooser<'_> {
             .iter()
             .flat_map(|memory| protocols.iter().map(move |protocol| (memory, protocol)))
         {
-            let nics = distinct_nics(self.offers(FI_EP_RDM, protocol, reach | memory)?);
+            let mut nics = distinct_nics(self.offers(FI_EP_RDM, protocol, reach | memory)?);
+            if let Some(list) = environment::read("NCCL_IB_HCA")
+                .filter(|_| self.family == Family::Verbs && !nics.is_empty())
+            {
+                nics.retain(|nic| is_listed(&list, &nic.device_name()));
+                if nics.is_empty() {
+                    return Err(Error::usage(format_args!(
+                        "NCCL_IB_HCA={list} leaves no InfiniBand NIC; `fi_info -p verbs` lists them"
+                    )));
+                }
+            }
+            let nics = self.named(nics)?;
             match probe(self.family, nics, protocol, self.settings, platform)? {
                 Ok(provider) => return Ok(provider),
                 Err(Unfit::NotOffered) => {}
@@ -202,12 +231,55 @@ impl Chooser<'_> {
 /// One offer for each NIC whose link is not down, on efa-direct where there is a choice.
 fn distinct_nics(mut offers: Vec<Info>) -> Vec<Info> {
     let is_direct = |info: &Info| info.fabric_name() == "efa-direct";
-    if offers.iter().any(is_direct) {
-        offers.retain(is_direct);
-    }
+    // With this off, efa-direct is still offered, but each immediate would need a posted receive.
+    let immediates_are_free = environment::read("FI_EFA_USE_UNSOLICITED_WRITE_RECV")
+        .is_none_or(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()));
+    let direct = immediates_are_free && offers.iter().any(is_direct);
+    offers.retain(|info| is_direct(info) == direct);
     let mut seen = std::collections::HashSet::new();
     offers.retain(|info| {
         info.link().is_none_or(|link| link.state != FI_LINK_DOWN) && seen.insert(info.domain_name())
     });
     offers
+}
+
+/// Reads `NCCL_IB_HCA`: `^` excludes, `=` asks for whole names rather than prefixes, and what
+/// follows a colon is a port.
+fn is_listed(list: &str, nic: &str) -> bool {
+    let list = ofi_settings::clean(list);
+    let names = list.strip_prefix('^').unwrap_or(list);
+    let exact = names.starts_with('=');
+    let mut names = names
+        .trim_start_matches('=')
+        .split(',')
+        .filter_map(|entry| entry.split(':').next())
+        .map(str::trim);
+    names.any(|name| {
+        if exact {
+            nic == name
+        } else {
+            !name.is_empty() && nic.starts_with(name)
+        }
+    }) != list.starts_with('^')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_listed;
+
+    #[test]
+    fn reads_nccl_ib_hca_as_nccl_does() {
+        for list in [
+            "mlx5",
+            "mlx5_1",
+            "=mlx5_0:1, mlx5_10:1",
+            "^mlx5_2",
+            "^=mlx5_1",
+        ] {
+            assert!(is_listed(list, "mlx5_10"), "{list}");
+        }
+        for list in ["mlx4,", "=mlx5_1", "^mlx5_1", "^=mlx5_10:1"] {
+            assert!(!is_listed(list, "mlx5_10"), "{list}");
+        }
+    }
 }
