@@ -16,7 +16,7 @@ mod xml;
 pub use device::{Device, MergeError, TooManyDevices, merge};
 pub use interfaces::Interface;
 pub use pairing::{pair, pair_with};
-pub use pci::{BadBusId, BusId};
+pub use pci::{BadBusId, BusId, gpus};
 pub use platform::Platform;
 pub use presence::Presence;
 pub use topology::{Nic, Topology, Warning};

@@ -99,6 +99,17 @@ pub fn scan(sysfs_root: &Path) -> Vec<Function> {
         .collect()
 }
 
+/// The node's GPUs, or only those closest to the NIC whose directory is `near`.
+pub fn gpus(sysfs_root: &Path, near: Option<&Path>) -> Vec<BusId> {
+    let mut gpus = scan(sysfs_root);
+    gpus.retain(|function| function.model.is_gpu());
+    if let Some(nic) = near.and_then(Function::read) {
+        let closest = gpus.iter().map(|gpu| gpu.closeness(&nic)).max().flatten();
+        gpus.retain(|gpu| gpu.closeness(&nic) == closest);
+    }
+    gpus.iter().map(|gpu| gpu.id).collect()
+}
+
 impl Function {
     fn read(link: &Path) -> Option<Self> {
         let path = link.canonicalize().ok()?;
