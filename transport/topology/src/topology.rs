@@ -9,10 +9,6 @@ use crate::{
     xml::Hints,
 };
 
-/// For loopback and virtual NICs. NCCL runs four channels at this speed; the two that it runs at
-/// its own default cannot keep the lanes busy.
-const UNKNOWN_INTERFACE_MBPS: u32 = 40_000;
-
 /// A NIC that the provider offers. Names are unique.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Nic {
@@ -142,10 +138,7 @@ impl Topology {
             .map(|rail| Nic {
                 name: rail.name.clone(),
                 bus_id: None,
-                speed_mbps: rail
-                    .speed_mbps
-                    .filter(|&speed| speed > 0)
-                    .or(Some(UNKNOWN_INTERFACE_MBPS)),
+                speed_mbps: rail.speed_mbps,
             })
             .collect();
         let all: Vec<_> = (0..nics.len()).collect();

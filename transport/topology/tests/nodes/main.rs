@@ -311,6 +311,6 @@ fn tcp_interfaces_form_one_device_with_no_pci_path() {
     };
     assert_eq!(
         (&device.rails, device.speed_mbps, &device.pci_path),
-        (&vec![0, 1], 65_000, &None)
+        (&vec![0, 1], 35_000, &None)
     );
 }
