@@ -119,20 +119,32 @@ def plan(options: Options) -> dict[int, list[Case]]:
     return by_ranks
 
 
+def pooled(starts: tuple[Timing, ...]) -> Timing:
+    samples = [seconds for timing in starts for seconds in timing.samples]
+    return Timing(starts[0].name, samples, median(t.cpu_seconds for t in starts))
+
+
+def measure_afresh(options: Options, cases: list[Case]) -> list[list[Timing]]:
+    ranks = [(contender, cases[0].ranks) for contender in options.contenders]
+    with communicators(options, ranks) as jobs:
+        mps.require_in_use()
+        return [measure(jobs, case, options) for case in cases]
+
+
 def run(options: Options) -> Iterator[Row]:
     misses = []
-    for size, cases in plan(options).items():
-        with communicators(options, [(c, size) for c in options.contenders]) as jobs:
-            mps.require_in_use()
-            for case in cases:
-                timings = measure(jobs, case, options)
-                yield from report(case, timings)
-                if options.baseline and case in REQUIRED:
-                    baseline = timings[options.contenders.index(options.baseline)]
-                    ratio = baseline.seconds / timings[0].seconds
-                    if ratio < REQUIRED[case]:
-                        misses.append(
-                            f"{case}: {ratio:.2f}x the baseline, not {REQUIRED[case]}x"
-                        )
+    for cases in plan(options).values():
+        # Where a job's threads and memory land sways its small messages by a tenth.
+        starts = [measure_afresh(options, cases) for _ in range(options.starts)]
+        for case, *each_start in zip(cases, *starts, strict=True):
+            timings = [pooled(same) for same in zip(*each_start, strict=True)]
+            yield from report(case, timings)
+            if options.baseline and case in REQUIRED:
+                baseline = timings[options.contenders.index(options.baseline)]
+                ratio = baseline.seconds / timings[0].seconds
+                if ratio < REQUIRED[case]:
+                    misses.append(
+                        f"{case}: {ratio:.2f}x the baseline, not {REQUIRED[case]}x"
+                    )
     if misses:
         raise Failure("; ".join(misses))
