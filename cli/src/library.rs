@@ -15,13 +15,14 @@ pub fn find(named: Option<&Path>) -> Result<PathBuf> {
         Some(name) => Ok(name.into()),
         None => {
             let beside = std::env::current_exe()?.with_file_name("");
-            let folders = [beside.clone(), beside.join("../lib")];
+            let prefix = beside.parent().unwrap_or(&beside);
+            let folders = [beside.clone(), prefix.join("lib/ofi-nccl")];
             let mut candidates = folders
                 .iter()
                 .flat_map(|folder| NAMES.map(|name| folder.join(name)));
             candidates.find(|path| path.exists()).with_context(|| {
                 format!(
-                    "no {} in {} or its ../lib; build it, or name a library with --plugin",
+                    "no {} in {} or its ../lib/ofi-nccl; build it, or name a library with --plugin",
                     NAMES.join(" or "),
                     beside.display()
                 )

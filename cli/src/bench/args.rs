@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use nccl_net_host::{VERSIONS, sys};
 use serde::{Deserialize, Serialize};
 
-use super::launcher::Address;
+use crate::launcher::Launch;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,15 +20,8 @@ pub struct Args {
     pub baseline: Option<PathBuf>,
     #[command(flatten)]
     pub plan: Plan,
-    /// Number of processes [default: the launcher's, or 2]
-    #[arg(short = 'n', long, value_name = "N", value_parser = within(2, 65_536))]
-    pub ranks: Option<usize>,
-    /// This process's rank, when starting each rank by hand
-    #[arg(long, value_name = "R", requires_all = ["ranks", "rendezvous"])]
-    pub rank: Option<usize>,
-    /// Where rank 0 waits for the others [default: from the launcher]
-    #[arg(long, value_name = "HOST[:PORT]")]
-    pub rendezvous: Option<Address>,
+    #[command(flatten)]
+    pub launch: Launch,
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
@@ -151,7 +144,7 @@ fn count_of_comms(text: &str) -> Result<usize, String> {
     count.ok_or(format!("expected a number from 1 to {MAX_COMMS}"))
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.trim().trim_end_matches('s').parse().ok();
     let seconds = number.filter(|seconds| (1e-6..=MAX_SECONDS).contains(seconds));
     seconds

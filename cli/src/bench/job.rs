@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::args::{Benchmark, Plan};
-use super::launcher::Host;
+use crate::launcher::Host;
 
 /// The work of one set of fresh processes, which inherit no memory or state from the last.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -3,8 +3,6 @@
 
 mod args;
 mod job;
-mod launcher;
-mod pmi;
 mod rank;
 mod results;
 mod supervisor;
@@ -15,9 +13,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-pub use args::Args;
+pub use args::{Args, seconds};
 use job::Event;
-pub use rank::run as run_rank;
+pub use rank::{Poll, run as run_rank, spin};
 use results::Contender;
 use supervisor::Supervisor;
 

@@ -16,7 +16,7 @@ use nccl_net_host::rendezvous::{self, Rendezvous};
 use super::RANK_COMMAND;
 use super::args::{Args, Plan};
 use super::job::{self, Case, Event, Job};
-use super::launcher::{self, Host, Placement};
+use crate::launcher::{self, Host};
 
 const MAX_LOCAL_RANKS: usize = 256;
 const INTERFACE_VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "FI_TCP_IFACE"];
@@ -42,14 +42,8 @@ impl<'a> Supervisor<'a> {
         // NCCL does the same, and plugins count on it.
         rlimit::increase_nofile_limit(u64::MAX)?;
         let plan = &args.plan;
-        let Some(Placement {
-            rank,
-            ranks,
-            host,
-            port,
-        }) = launcher::placement(args)?
-        else {
-            let ranks = args.ranks.unwrap_or(2);
+        let Some(placement) = launcher::placement(&args.launch, plan.timeout)? else {
+            let ranks = args.launch.ranks.unwrap_or(2);
             ensure!(
                 ranks <= MAX_LOCAL_RANKS,
                 "without a launcher, --ranks is at most {MAX_LOCAL_RANKS}"
@@ -62,25 +56,16 @@ impl<'a> Supervisor<'a> {
                 others: None,
             });
         };
-        let mut others = match rank {
-            0 => Rendezvous::host(host.listen(port)?, ranks, plan.timeout),
-            _ => Rendezvous::join((host.0.as_str(), port), rank, ranks, plan.timeout),
-        }
-        .with_context(|| {
-            format!(
-                "rank {rank} cannot meet the others at {} port {port}",
-                host.0
-            )
-        })?;
+        let mut others = placement.meet(plan.timeout)?;
         let plans = others.all_gather(&serde_json::to_vec(&(plan, args.baseline.is_some()))?)?;
         if let Some(odd) = plans.iter().position(|plan| *plan != plans[0]) {
             bail!("ranks 0 and {odd} were started with different options");
         }
         Ok(Self {
             plan,
-            local: rank..rank + 1,
-            ranks,
-            host,
+            local: placement.rank..placement.rank + 1,
+            ranks: placement.ranks,
+            host: placement.host,
             others: Some(others),
         })
     }

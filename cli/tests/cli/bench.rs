@@ -142,15 +142,15 @@ fn traffic_stays_on_loopback_unless_an_interface_is_chosen() {
 fn the_default_plugin_is_found_from_the_executable() {
     let prefix = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = |name| prefix.path().join(name);
-    fs::create_dir(path("bin")).unwrap();
-    fs::create_dir(path("lib")).unwrap();
+    fs::create_dir_all(path("bin")).unwrap();
+    fs::create_dir_all(path("lib/ofi-nccl")).unwrap();
     fs::hard_link(PROGRAM, path("bin/ofi-nccl")).unwrap();
     let mut command = Command::new(path("bin/ofi-nccl"));
     command
         .env_clear()
         .args(["bench", "--only=startup", "--json"]);
     assert_fails(&command.output().unwrap(), "name a library with --plugin");
-    for library in ["lib/libnccl-net-ofi.so", "bin/libnccl_net_ofi.so"] {
+    for library in ["lib/ofi-nccl/libnccl-net-ofi.so", "bin/libnccl_net_ofi.so"] {
         symlink(mock(), path(library)).unwrap();
         let report = json(&command.output().unwrap());
         assert!(

@@ -45,7 +45,7 @@ fn assert_one_run(variables: &str, options: &str) {
 }
 
 /// A loopback address that no other test uses, so that no port on it is taken.
-fn own_host(test: u8) -> String {
+pub fn own_host(test: u8) -> String {
     let [_, _, high, low] = process::id().to_be_bytes();
     format!("127.{test}.{high}.{low}")
 }

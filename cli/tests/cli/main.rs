@@ -1,9 +1,12 @@
-//! Runs the built program against the mock plugin, on loopback.
+//! Runs the built program against the mock plugin and the real one, on loopback.
 
 mod bench;
+mod doctor;
 mod host;
 mod launchers;
+mod links;
 mod report;
+mod select;
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
@@ -17,6 +20,10 @@ fn mock() -> PathBuf {
     std::env::current_exe()
         .unwrap()
         .with_file_name("libnccl_net_mock.so")
+}
+
+fn plugin() -> PathBuf {
+    mock().with_file_name("libnccl_net_ofi.so")
 }
 
 /// A brief `ofi-nccl bench` of the mock, in an empty environment.

@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 use super::args::Benchmark;
 use super::job::{self, Event, Job};
 use session::Session;
+pub use stream::{Poll, spin};
 
 /// Reads a job from the socket on stdin, and answers there with events.
 pub fn run() -> Result<ExitCode> {

@@ -1,17 +1,31 @@
 //! Learns from the environment which rank this process is, and where rank 0 runs.
 
+mod pmi;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::RangedU64ValueParser;
+use nccl_net_host::rendezvous::Rendezvous;
 use serde::{Deserialize, Serialize};
-
-use super::args::Args;
-use super::pmi;
 
 /// Below Linux's ephemeral range, so that no outgoing connection holds one.
 const PORTS: std::ops::Range<u32> = 20_000..32_000;
+
+#[derive(clap::Args)]
+pub struct Launch {
+    /// Number of processes [default: the launcher's, or 2 for bench]
+    #[arg(short = 'n', long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(2..=65_536))]
+    pub ranks: Option<usize>,
+    /// This process's rank, when starting each rank by hand
+    #[arg(long, value_name = "R", requires_all = ["ranks", "rendezvous"])]
+    pub rank: Option<usize>,
+    /// Where rank 0 waits for the others [default: from the launcher]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub rendezvous: Option<Address>,
+}
 
 /// A host name or an IP address.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,6 +108,18 @@ pub struct Placement {
     pub port: u16,
 }
 
+impl Placement {
+    /// Waits for all the other ranks.
+    pub fn meet(&self, timeout: Duration) -> Result<Rendezvous> {
+        let (rank, host, port) = (self.rank, self.host.0.as_str(), self.port);
+        match rank {
+            0 => Rendezvous::host(self.host.listen(port)?, self.ranks, timeout),
+            _ => Rendezvous::join((host, port), rank, self.ranks, timeout),
+        }
+        .with_context(|| format!("rank {rank} cannot meet the others at {host} port {port}"))
+    }
+}
+
 /// The variables that a launcher sets.
 struct Launcher {
     rank: &'static str,
@@ -140,7 +166,7 @@ const LAUNCHERS: [Launcher; 4] = [
 ];
 
 /// `None` if this process is alone, and so must start every rank itself.
-pub fn placement(args: &Args) -> Result<Option<Placement>> {
+pub fn placement(args: &Launch, timeout: Duration) -> Result<Option<Placement>> {
     let launcher = LAUNCHERS
         .iter()
         .find(|launcher| var(launcher.rank).and(var(launcher.ranks)).is_some());
@@ -168,7 +194,7 @@ pub fn placement(args: &Args) -> Result<Option<Placement>> {
         (None, Some(launcher)) => launcher.host(&Run {
             rank,
             ranks,
-            timeout: args.plan.timeout,
+            timeout,
         })?,
         (None, None) => None,
     };
