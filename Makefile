@@ -14,7 +14,7 @@ CAN_TRACE := $(and $(filter 0,$(shell id -u)),$(shell command -v micromamba))
 # Naming the whole workspace each time keeps the features, and so the build, the same.
 BLACKBOX = cargo test --workspace --test blackbox
 
-.PHONY: run build-release build-debug test test-blackbox soak valgrind bench-rails bench-faults lint
+.PHONY: run build-release build-debug test test-blackbox soak valgrind bench-rails bench-faults lint dist check-dist images
 .NOTPARALLEL:
 
 run: build-$(PROFILE)
@@ -48,6 +48,12 @@ valgrind: build-debug
 bench-rails bench-faults: bench-%: build-release
 	ci/packages iproute2 nftables
 	cargo bench --package ofi-blackbox --bench $*
+
+dist:
+	packaging/dist
+
+check-dist images:
+	ci/$@
 
 lint: $(PYTHON_TOOLS)/mypy
 	ci/packages $(LINT_PACKAGES)

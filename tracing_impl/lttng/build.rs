@@ -35,7 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .includes(search.probe("lttng-ust")?.include_paths)
         .try_compile("provider")?;
     // LTTng finds its tracepoints by their section's bounds, which lld does not count as a use.
-    println!("cargo::rustc-link-arg=-Wl,-z,nostart-stop-gc");
+    println!("cargo::rustc-link-arg=-Wl,--no-gc-sections");
     println!("cargo::rustc-cfg=lttng");
     Ok(())
 }
