@@ -61,7 +61,10 @@ impl CommTrace {
         if (self.records | (phandle != 0))
             && let Some(comm) = &self.comm
         {
-            return comm.begin(range, fields, phandle, self.records);
+            let profiled = comm.profiler.start(range, fields.bytes, phandle);
+            if self.records || profiled.is_some() {
+                return comm.begin(range, fields, profiled);
+            }
         }
         Span::null()
     }
@@ -135,12 +138,9 @@ impl Comm {
         self.live.lock().as_mut().map(call).unwrap_or_default()
     }
 
+    #[cold]
     #[inline(never)]
-    fn begin(&self, range: Range, fields: Fields, phandle: usize, records: bool) -> Span {
-        let mut profiled = self.profiler.start(range, fields.bytes, phandle);
-        if !records && profiled.is_none() {
-            return Span::null();
-        }
+    fn begin(&self, range: Range, fields: Fields, mut profiled: Option<ProfilerEvent>) -> Span {
         let span = self.with(|Live { recorder, open }| {
             open.insert_with_key(|span| {
                 let request = span.data().as_ffi();
@@ -152,6 +152,7 @@ impl Comm {
         span
     }
 
+    #[cold]
     #[inline(never)]
     fn finish(&self, span: Span, moved: Option<u32>) {
         self.with(|live| {
@@ -162,6 +163,7 @@ impl Comm {
         });
     }
 
+    #[cold]
     #[inline(never)]
     fn mark(&self, mark: Mark, fields: Fields) {
         self.with(|live| live.recorder.mark(mark, fields));

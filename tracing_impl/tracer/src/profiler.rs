@@ -48,6 +48,7 @@ impl Profiler {
         self.0.store(ptr::null_mut(), Ordering::Relaxed);
     }
 
+    #[inline]
     fn callback(&self) -> Option<Callback> {
         // SAFETY: only `set` and `clear` store here.
         unsafe { mem::transmute::<*mut c_void, Option<Callback>>(self.0.load(Ordering::Relaxed)) }
