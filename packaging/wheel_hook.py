@@ -24,7 +24,11 @@ class TreeHook(BuildHookInterface):  # type: ignore[misc]
         build_data["tag"] = f"py3-none-manylinux_2_28_{platform.machine()}"
         build_data["pure_python"] = False
         build_data["shared_scripts"] = {str(tree / "bin" / "ofi-nccl"): "ofi-nccl"}
-        build_data["shared_data"] = {str(tree / top): top for top in ("lib", "share")}
+        # File by file, since bypass-selection excludes whatever is inside a directory.
+        paths = [*tree.glob("lib/**/*"), *tree.glob("share/**/*")]
+        build_data["shared_data"] = {
+            str(path): str(path.relative_to(tree)) for path in paths if path.is_file()
+        }
 
     def finalize(
         self, version: str, build_data: dict[str, Any], artifact_path: str
