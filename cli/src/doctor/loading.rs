@@ -107,11 +107,15 @@ fn entries(variable: Option<String>) -> Vec<String> {
 fn open(environment: &Environment, entry: &str, failures: &mut Vec<String>) -> Option<Loaded> {
     let is_file_name = entry.contains('/') || entry.starts_with("lib") && entry.ends_with(".so");
     let expanded = (!is_file_name).then(|| format!("libnccl-net-{entry}.so"));
-    let mut names = [entry.to_owned()].into_iter().chain(expanded);
-    names.find_map(|name| {
-        let loaded = Probe::load(environment, &name, &[]);
-        loaded.map_err(|why| failures.push(format!("{why:#}"))).ok()
-    })
+    let mut reasons = Vec::new();
+    for name in [entry.to_owned()].into_iter().chain(expanded) {
+        match Probe::load(environment, &name, &[]) {
+            Ok(loaded) => return Some(loaded),
+            Err(why) => reasons.push(format!("{why:#}")),
+        }
+    }
+    failures.extend(reasons);
+    None
 }
 
 fn bundled(environment: &Environment, problems: &mut Vec<Problem>) -> Option<Loaded> {

@@ -34,9 +34,10 @@ impl Problem {
         }
     }
 
-    /// From a message of the plugin's, which gives its remedy after a semicolon if it has one.
+    /// From a message of the plugin's, whose last clause or sentence is its remedy if it has one.
     pub fn logged(severity: Severity, message: &str) -> Self {
-        let (what, remedy) = match message.rsplit_once("; ") {
+        let parts = message.rsplit_once("; ").or(message.rsplit_once(". "));
+        let (what, remedy) = match parts {
             Some((_, list)) if list.starts_with("there are") => (
                 message,
                 "name one that is up in NCCL_SOCKET_IFNAME, and leave FI_TCP_IFACE unset",
