@@ -8,5 +8,6 @@ mod boundary;
 mod connection;
 mod lifecycle;
 mod name;
+mod rma;
 mod tables;
 mod transfer;

@@ -8,7 +8,8 @@ use nccl_net_sys::slot::{DeviceOut, Out, Ptr};
 use nccl_net_sys::*;
 
 use crate::connection::{
-    accept, close_comm, close_listen, connect, dereg_mr, listen, reg_mr, reg_mr_dma_buf,
+    accept, close_comm, close_listen, connect, connect_with, dereg_mr, listen, reg_mr,
+    reg_mr_dma_buf,
 };
 use crate::lifecycle::{
     devices, finalize, get_properties, init, init_shared, make_vdevice, set_net_attr,
@@ -25,6 +26,7 @@ macro_rules! shims {
         }
     )*};
 }
+pub(crate) use shims;
 
 extern "C" fn init_v6(logger: Option<Logger>) -> NcclResult {
     init_shared(logger, None)
@@ -35,8 +37,8 @@ shims! {
     connect_v6(device: c_int, handle: Ptr, out: Out) => connect_v7(device, handle, out, null_mut());
     connect_v7(device: c_int, handle: Ptr, out: Out, offload: DeviceOut)
         => connect(shared_context(), device, handle, out, offload);
-    connect_v10(device: c_int, _config: *mut CommConfig, handle: Ptr, out: Out, offload: DeviceOut)
-        => connect_v7(device, handle, out, offload);
+    connect_v10(device: c_int, config: *mut CommConfig, handle: Ptr, out: Out, _offload: DeviceOut)
+        => connect_with(shared_context(), config, device, handle, out);
     accept_v6(listener: Ptr, out: Out) => accept(listener, out, null_mut());
     reg_mr_v6(comm: Ptr, data: Ptr, size: c_int, kind: c_int, out: Out) => reg_mr(comm, data, size.bytes(), kind, out);
     isend_v6<S>(comm: Ptr, data: Ptr, size: S, tag: c_int, memory: Ptr, out: Out)

@@ -8,6 +8,7 @@ pub mod log;
 pub mod profiler;
 mod properties;
 mod result;
+pub mod rma;
 pub mod slot;
 mod table;
 

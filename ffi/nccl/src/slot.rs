@@ -18,6 +18,7 @@ macro_rules! signatures {
         pub type $name $(<$generic>)? = unsafe extern "C" fn($($arg: $type),*) -> NcclResult;
     )*};
 }
+pub(crate) use signatures;
 
 signatures! {
     InitV6(logger: Option<Logger>);

@@ -129,3 +129,33 @@ fn properties_convert_between_versions() {
     let via_v6 = PropertiesV12::from(PropertiesV6::from(newest));
     assert_eq!((via_v6.speed, via_v6.force_flush), (400_000, 0));
 }
+
+/// From the debug types of NCCL 2.28.9 (v11) and 2.32.3 (the rest).
+#[test]
+fn one_sided_tables() {
+    use rma::*;
+    layout! {
+        GinV11, 152 bytes: name 0 init 8 devices 16 get_properties 24 listen 32 connect 40
+        create_context 48 reg_mr_sym 56 reg_mr_sym_dma_buf 64 dereg_mr_sym 72 destroy_context 80
+        close_coll 88 close_listen 96 iput 104 iput_signal 112 test 120 progress 128
+        query_last_error 136 finalize 144
+    }
+    macro_rules! with_gets {
+        ($($table:ty),*) => {$(layout! {
+            $table, 168 bytes: name 0 init 8 devices 16 get_properties 24 listen 32 connect 40
+            create_context 48 reg_mr_sym 56 reg_mr_sym_dma_buf 64 dereg_mr_sym 72 destroy_context 80
+            close_coll 88 close_listen 96 iput 104 iput_signal 112 iget 120 iflush 128 test 136
+            progress 144 query_last_error 152 finalize 160
+        })*};
+    }
+    with_gets!(GinV13, RmaV14, RmaV15);
+    layout! {
+        RmaV16, 176 bytes: name 0 init 8 devices 16 get_rma_properties 24 get_properties 32 listen 40
+        connect 48 create_context 56 reg_mr_sym 64 reg_mr_sym_dma_buf 72 dereg_mr_sym 80
+        destroy_context 88 close_coll 96 close_listen 104 iput 112 iput_signal 120 iget 128
+        iflush 136 test 144 progress 152 query_last_error 160 finalize 168
+    }
+    layout! { GinConfig, 20 bytes: n_signals 0 n_counters 4 n_contexts 8 queue_depth 12 traffic_class 16 }
+    layout! { RmaConfig, 12 bytes: n_contexts 0 traffic_class 4 rank_stride 8 }
+    layout! { RmaProperties, 1 bytes: flushes_all_puts_on_any_signal 0 }
+}
