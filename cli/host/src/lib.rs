@@ -36,6 +36,7 @@ mod memory;
 mod plugin;
 mod properties;
 pub mod rendezvous;
+pub mod rma;
 mod table;
 mod transfer;
 

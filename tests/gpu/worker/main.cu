@@ -12,17 +12,11 @@
 #include <string>
 #include <thread>
 
+#include "command.cuh"
 #include "rank.cuh"
-
-using Args = std::istringstream;
-using Reply = std::map<std::string, double>;
-
-template <typename T>
-T next(Args& args) {
-  T value;
-  if (!(args >> value)) die(args.str().c_str(), "an argument is missing or malformed");
-  return value;
-}
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
+#include "onesided.cuh"
+#endif
 
 template <typename T>
 T choose(const std::map<std::string, T>& choices, Args& args) {
@@ -168,10 +162,13 @@ void answer(const Reply& reply) {
 int main(int argc, char** argv) {
   if (argc != 4) die("usage", "worker RANK RANKS FILE");
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  const std::map<std::string, Reply (*)(Rank&, Args&)> commands = {
+  std::map<std::string, Reply (*)(Rank&, Args&)> commands = {
       {"invite", invite}, {"join", join},        {"check", check},    {"graph", graph},
       {"burst", burst},   {"time", measure},     {"start", start},    {"watch", watch},
       {"abort", abort_comm}, {"destroy", destroy}};
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
+  commands.insert(onesided::commands.begin(), onesided::commands.end());
+#endif
   Rank rank(std::atoi(argv[1]), std::atoi(argv[2]), argv[3]);
   for (std::string line; std::getline(std::cin, line);) {
     Args args(line);

@@ -24,6 +24,7 @@ mod host_process;
 mod interfaces;
 mod loading;
 mod on;
+mod onesided;
 mod partitions;
 mod peers;
 mod progress;
@@ -43,7 +44,7 @@ struct Scenario {
     conduct: fn(&Job),
 }
 
-const ON_LOOPBACK: [&[Scenario]; 18] = [
+const ON_LOOPBACK: [&[Scenario]; 19] = [
     abort::SCENARIOS,
     closing::SCENARIOS,
     connecting::SCENARIOS,
@@ -54,6 +55,7 @@ const ON_LOOPBACK: [&[Scenario]; 18] = [
     handles::SCENARIOS,
     host_process::SCENARIOS,
     loading::SCENARIOS,
+    onesided::SCENARIOS,
     peers::SCENARIOS,
     progress::SCENARIOS,
     registration::SCENARIOS,

@@ -57,6 +57,14 @@ pub fn strict_rails(fabric: &Fabric) -> bool {
     strict(fabric) && fabric.rails > 1
 }
 
+pub fn tcp_and_strict_sample(fabric: &Fabric) -> bool {
+    plain_tcp(fabric) || strict_sample(fabric)
+}
+
+pub fn strict_rails_sample(fabric: &Fabric) -> bool {
+    strict_sample(fabric) && fabric.rails > 1
+}
+
 pub fn gpudirect(fabric: &Fabric) -> bool {
     fabric.gpudirect
 }
