@@ -7,12 +7,20 @@ import sys
 import time
 from io import TextIOWrapper
 
-from . import check, ddp, faults, mps, network, speed
+from . import check, ddp, failover, faults, gpudirect, mps, network, onesided, speed
 from .options import Options, parse
 from .process import Failure
 from .report import Row
 
-STAGES = {"check": check.run, "ddp": ddp.run, "speed": speed.run, "faults": faults.run}
+STAGES = {
+    "check": check.run,
+    "ddp": ddp.run,
+    "speed": speed.run,
+    "faults": faults.run,
+    "failover": failover.run,
+    "gpudirect": gpudirect.run,
+    "onesided": onesided.run,
+}
 
 
 def run_stage(name: str, options: Options, rows: list[Row]) -> bool:

@@ -24,9 +24,11 @@ class Options:
     ours: Contender
     baseline: Contender | None
     contenders: list[Contender]
+    strict: Path
     ranks: list[int] | None
     collectives: list[str]
     sizes: list[int]
+    starts: int
     rounds: int
     sample_ms: int
     cores: int | None
@@ -119,6 +121,12 @@ def parser(stages: list[str]) -> argparse.ArgumentParser:
         help="aws-ofi-nccl's library; turns on the speed requirements",
     )
     add(
+        "--strict",
+        type=Path,
+        default=ROOT / "target/release/libstrict_fi.so",
+        help="the strict provider's library (default: release build)",
+    )
+    add(
         "--env",
         type=overrides,
         action="append",
@@ -171,10 +179,16 @@ def parser(stages: list[str]) -> argparse.ArgumentParser:
         help="(default: %(default)s)",
     )
     add(
+        "--starts",
+        type=positive,
+        default=3,
+        help="fresh jobs for each contender's speed (default: 3)",
+    )
+    add(
         "--rounds",
         type=positive,
         default=3,
-        help="samples for each median (default: 3)",
+        help="samples from each job (default: 3)",
     )
     add(
         "--sample-ms",
@@ -206,9 +220,11 @@ def parse(stages: list[str]) -> Options:
             contenders.SOCKET,
             *(contenders.TUNED_SOCKETS if args.best_socket else []),
         ],
+        strict=args.strict.resolve(),
         ranks=args.ranks,
         collectives=args.collectives,
         sizes=args.sizes,
+        starts=args.starts,
         rounds=args.rounds,
         sample_ms=args.sample_ms,
         cores=args.cores,

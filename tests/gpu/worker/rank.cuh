@@ -50,6 +50,9 @@ class Rank {
   }
 
   Verdict verify(const Case& c) {
+    // Loading a kernel, or a copy to pageable memory, can hold up other threads' CUDA calls until
+    // the stream drains, and the strict provider needs those to finish the collective.
+    wait();
     Verdict result;
     MUST(cudaMemcpyAsync(verdict, &result, sizeof result, cudaMemcpyHostToDevice, stream));
     compare<<<kBlocks, kThreads, 0, stream>>>(c, output, verdict);
