@@ -2,6 +2,8 @@
 //!
 //! libfabric runs tcp on the thread that calls it, and one thread cannot fill a fast link.
 
+mod exchange;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -9,73 +11,45 @@ use crossbeam_queue::SegQueue;
 use ofi_protocol::{LinkId, Post, Purpose, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
+use self::exchange::Exchange;
 use crate::Result;
 use crate::port::{Event, Events, Port, Rail};
 use crate::worker::{Worker, Workers};
 
 pub(crate) struct Lane {
-    /// `None` once its node has gone.
-    state: Mutex<Option<State>>,
-    transfers: SegQueue<(LinkId, Transfer)>,
-    /// The node's queue. Pushing under `state` keeps each lane's events in order.
-    events: Arc<SegQueue<Event>>,
+    exchange: Exchange<Port, (LinkId, Transfer), Event>,
     worker: Arc<Worker>,
-}
-
-struct State {
-    port: Port,
-    events: Events,
-    /// A transfer that the port had no room for.
-    refused: Option<(LinkId, Transfer)>,
 }
 
 impl Lane {
     /// One round of the worker's. Returns whether it did anything, or `None` if the lane is closed.
     pub fn drive(&self, chores: bool) -> Option<bool> {
-        let mut guard = self.state.lock();
-        let State {
-            port,
-            events,
-            refused,
-        } = guard.as_mut()?;
-        // One transfer a round, so that what arrives is not kept waiting.
-        let next = refused.take().or_else(|| self.transfers.pop());
-        *refused =
-            next.filter(|&(link, transfer)| port.transfer(link, transfer, events) == Post::Busy);
-        port.poll(events);
-        if chores {
-            port.do_chores(events);
-        } else if port.is_connecting() {
-            port.poll_connections(events);
-        }
-        let worked = next.is_some() || !events.is_empty();
-        events.drain(..).for_each(|event| self.events.push(event));
-        MutexGuard::unlock_fair(guard);
-        Some(worked)
+        self.exchange.drive(|port, next, events| {
+            let refused = next
+                .filter(|&(link, transfer)| port.transfer(link, transfer, events) == Post::Busy);
+            port.poll(events);
+            if chores {
+                port.do_chores(events);
+            } else if port.is_connecting() {
+                port.poll_connections(events);
+            }
+            refused
+        })
     }
 
     pub fn prepare_to_sleep(&self) -> Option<[RawFd; 2]> {
-        self.state
-            .lock()
-            .as_ref()
-            .filter(|state| state.refused.is_none() && self.transfers.is_empty())?
-            .port
-            .prepare_to_sleep()
+        self.exchange.if_idle(Port::prepare_to_sleep)
     }
 
     #[inline]
     pub fn transfer(&self, link: LinkId, transfer: Transfer) {
-        self.transfers.push((link, transfer));
+        self.exchange.push((link, transfer));
         self.worker.wake();
     }
 
     /// Uses the port from the node's thread, while the worker waits.
     pub fn with_port<T>(&self, action: impl FnOnce(&mut Port, &mut Events) -> T) -> T {
-        let mut guard = self.state.lock();
-        let State { port, events, .. } = guard.as_mut().expect("the node is alive");
-        let result = action(port, events);
-        events.drain(..).for_each(|event| self.events.push(event));
-        drop(guard);
+        let result = self.exchange.with_port(action);
         self.worker.wake();
         result
     }
@@ -119,17 +93,9 @@ impl Lanes {
         {
             return Ok(Some(lane.clone()));
         }
-        let state = State {
-            port: Port::open_lane(rail.clone())?,
-            events: Events::new(),
-            refused: None,
-        };
-        let worker = self.workers.get(index)?;
         let lane = Arc::new(Lane {
-            state: Mutex::new(Some(state)),
-            transfers: SegQueue::new(),
-            events: self.events.clone(),
-            worker,
+            exchange: Exchange::new(Port::open_lane(rail.clone())?, self.events.clone()),
+            worker: self.workers.get(index)?,
         });
         lane.worker.adopt(lane.clone());
         self.open.push((rail.index, index, lane.clone()));
@@ -153,7 +119,7 @@ impl Lanes {
 impl Drop for Lanes {
     fn drop(&mut self) {
         for lane in self.iter() {
-            *lane.state.lock() = None;
+            lane.exchange.close();
             lane.worker.wake();
         }
         while self.events.pop().is_some() {}

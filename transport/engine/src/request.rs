@@ -2,35 +2,27 @@
 //!
 //! Whoever holds the node's lock writes a pending request; once it is done, only its tester does.
 
+mod status;
+
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{self, AtomicU32, AtomicUsize};
 
 use crossbeam_utils::atomic::AtomicCell;
-use ofi_protocol::{MAX_GROUP, MAX_SENDS};
+use ofi_protocol::MAX_SENDS;
 use ofi_tracing::Span;
 
+use self::status::{Outcome, Status};
 use crate::{Comm, Result};
-
-const FREE: u8 = 0;
-const PENDING: u8 = 1;
-const DONE: u8 = 2;
-const FAILED: u8 = 3;
 
 /// Requests that are allocated together, when all before them are in use.
 const CHUNK: usize = 8;
 
 pub struct Request {
-    state: AtomicU8,
-    /// Buffers in the group, and how many of them are unfinished.
-    count: AtomicU8,
-    unfinished: AtomicU8,
-    /// A bit for each rail that wrote to them.
-    rails: AtomicU8,
+    status: Status,
     /// The node's count of polls when this was last tested.
     polls: AtomicU32,
-    sizes: [AtomicU32; MAX_GROUP],
     span: AtomicCell<Span>,
     comm: NonNull<Comm>,
 }
@@ -56,33 +48,24 @@ impl Request {
 
     #[inline]
     pub(crate) fn begin(&self, count: usize, polls: u32, span: Span) {
-        self.count.store(count as u8, Relaxed);
-        self.unfinished.store(count as u8, Relaxed);
-        self.rails.store(0, Relaxed);
         self.polls.store(polls, Relaxed);
         self.span.store(span);
-        self.state.store(PENDING, Relaxed);
+        self.status.begin(count);
     }
 
     /// Takes back a request that the caller was never given.
     pub(crate) fn withdraw(&self) {
         self.comm().trace.abandon(self.span.load());
-        self.state.store(FREE, Release);
+        self.status.free();
     }
 
     #[inline]
     pub(crate) fn finish(&self, position: u8, size: u32, rails: u8) {
-        self.sizes[usize::from(position) % MAX_GROUP].store(size, Relaxed);
-        self.rails.store(self.rails.load(Relaxed) | rails, Relaxed);
-        let unfinished = self.unfinished.load(Relaxed) - 1;
-        self.unfinished.store(unfinished, Relaxed);
-        if unfinished == 0 {
-            self.state.store(DONE, Release);
-        }
+        self.status.finish(position, size, rails);
     }
 
     pub(crate) fn fail(&self) {
-        self.state.store(FAILED, Release);
+        self.status.fail();
     }
 
     #[inline]
@@ -93,35 +76,24 @@ impl Request {
 
     /// If the request is done, passes each buffer's size to `report`, frees it and returns true.
     #[inline]
-    pub fn test(&self, mut report: impl FnMut(usize, u32)) -> Result<bool> {
+    pub fn test(&self, report: impl FnMut(usize, u32)) -> Result<bool> {
         let comm = self.comm();
-        if self.state.load(Acquire) == PENDING {
+        if self.status.is_pending() {
             // Poll only if nobody has since this request's last test: one poll serves a sweep.
             if self.polls.load(Relaxed) == comm.node.polls() {
                 comm.node.poll()?;
             }
             self.polls.store(comm.node.polls(), Relaxed);
         }
-        match self.state.load(Acquire) {
-            PENDING => Ok(false),
-            DONE => {
-                let mut total = 0u32;
-                for (position, size) in self
-                    .sizes
-                    .iter()
-                    .take(self.count.load(Relaxed).into())
-                    .enumerate()
-                {
-                    report(position, size.load(Relaxed));
-                    total = total.saturating_add(size.load(Relaxed));
-                }
-                comm.trace.end(self.span.load(), total);
-                comm.note_written(self.rails.load(Relaxed));
-                self.state.store(FREE, Release);
-                Ok(true)
-            }
-            FAILED => Err(comm.failure()),
-            _ => Err(crate::Error::argument(
+        let conclude = |total, rails| {
+            comm.trace.end(self.span.load(), total);
+            comm.note_written(rails);
+        };
+        match self.status.collect(report, conclude) {
+            Outcome::Pending => Ok(false),
+            Outcome::Done => Ok(true),
+            Outcome::Failed => Err(comm.failure()),
+            Outcome::Free => Err(crate::Error::argument(
                 "test was called on a request that it had already reported done",
             )),
         }
@@ -145,7 +117,7 @@ impl Requests {
         for _ in 0..len {
             let request = &self.chunks[index / CHUNK].get()?[index % CHUNK];
             index = if index + 1 == len { 0 } else { index + 1 };
-            if request.state.load(Acquire) == FREE {
+            if request.status.is_free() {
                 self.next.store(index, Relaxed);
                 return Some(request);
             }
@@ -156,12 +128,8 @@ impl Requests {
     #[cold]
     fn grow(&self, comm: &Comm, len: usize) -> &Request {
         let new = |_| Request {
-            state: FREE.into(),
-            count: 0.into(),
-            unfinished: 0.into(),
-            rails: 0.into(),
+            status: Status::default(),
             polls: 0.into(),
-            sizes: Default::default(),
             span: AtomicCell::default(),
             comm: comm.into(),
         };

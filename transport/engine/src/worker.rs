@@ -1,8 +1,10 @@
 //! The threads that drive lanes. The process's nodes share them.
 
+mod sleep;
+
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{self, AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,6 +15,7 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use self::sleep::Sleep;
 use crate::Result;
 use crate::lane::Lane;
 
@@ -34,7 +37,7 @@ pub(crate) struct Workers {
 
 pub(crate) struct Worker {
     adopted: SegQueue<Arc<Lane>>,
-    asleep: AtomicBool,
+    sleep: Sleep,
     stopping: AtomicBool,
     alarm: OwnedFd,
 }
@@ -73,7 +76,7 @@ impl Workers {
                 .map_err(std::io::Error::from)?;
             let worker = Arc::new(Worker {
                 adopted: SegQueue::new(),
-                asleep: false.into(),
+                sleep: Sleep::default(),
                 stopping: false.into(),
                 alarm,
             });
@@ -110,11 +113,9 @@ impl Worker {
     /// Call it after leaving work for the worker.
     #[inline]
     pub fn wake(&self) {
-        // Pairs with the fence in `sleep`: either we see it asleep, or it sees our work.
-        fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+        self.sleep.interrupt(|| {
             let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
-        }
+        });
     }
 
     fn run(&self) {
@@ -135,15 +136,13 @@ impl Worker {
             } else if worked_at.elapsed() < SPIN {
                 thread::yield_now();
             } else {
-                self.sleep(&lanes);
+                self.sleep.enter(|| self.wait_if_idle(&lanes));
                 polls = 0;
             }
         }
     }
 
-    fn sleep(&self, lanes: &[Arc<Lane>]) {
-        self.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
+    fn wait_if_idle(&self, lanes: &[Arc<Lane>]) {
         let descriptors: Option<Vec<_>> =
             lanes.iter().map(|lane| lane.prepare_to_sleep()).collect();
         if let Some(descriptors) = descriptors
@@ -161,6 +160,5 @@ impl Worker {
             let _ = poll(&mut watched, None);
             let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
         }
-        self.asleep.store(false, Ordering::Relaxed);
     }
 }
