@@ -1,6 +1,6 @@
 //! Closing ends in bounded time, and loses nothing that was reported sent.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ofi_blackbox::*;
 
@@ -9,6 +9,7 @@ use crate::common::*;
 scenarios! {
     every: [completed_sends_outlive_their_sender, both_sides_close_at_every_stage],
     most: [close_does_not_wait_for_a_stopped_peer, close_does_not_wait_for_a_dead_peer],
+    eager_sample: [silent_peers_share_one_linger],
 }
 
 /// Known fault: sends that completed are lost because the sender closed or exited at once, while
@@ -138,5 +139,37 @@ fn close_at_every_stage(job: &Job, silence: fn(&Process)) {
     silence(&peer);
     job.reach("silenced");
     job.within(10 * SECOND, || job.has("closed"));
+    closer.finish();
+}
+
+/// Each peer owes an acknowledgement, so waiting for them in turn would take a linger for each.
+fn silent_peers_share_one_linger(job: &Job) {
+    const PEERS: usize = 5;
+    const LINGER: Duration = SECOND;
+    job.set_time("OFI_NCCL_LINGER", LINGER);
+    let peers = [(); PEERS].map(|()| {
+        job.spawn(|rank| {
+            let _comm = rank.accept(&format!("comm-{}", rank.index));
+            rank.park()
+        })
+    });
+    let closer = job.spawn(|rank| {
+        let context = rank.init();
+        let connect = |peer| rank.connect_in(&context, &format!("comm-{peer}"));
+        let comms: Vec<_> = (0..PEERS).map(connect).collect();
+        rank.reach("connected");
+        rank.wait("silenced");
+        for comm in &comms {
+            Plan::of(1, &[8]).send(comm).unwrap();
+        }
+        let start = Instant::now();
+        comms.into_iter().for_each(|comm| comm.close().unwrap());
+        context.finalize().unwrap();
+        let lingers = start.elapsed().div_duration_f32(scaled(LINGER));
+        assert!((0.5..3.0).contains(&lingers), "closed in {lingers} lingers");
+    });
+    job.wait("connected");
+    peers.iter().for_each(Process::stop);
+    job.reach("silenced");
     closer.finish();
 }

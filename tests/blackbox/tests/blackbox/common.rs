@@ -1,10 +1,12 @@
 //! Steps that scenarios of several topics take.
 
 use std::fmt::Debug;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use nccl_net_host::{Context, NcclResult, RecvComm, Request, Result, SendComm, Span};
+use nccl_net_host::{Context, NcclResult, RecvComm, Request, Result, SendComm, Span, VERSIONS};
 use ofi_blackbox::{Job, Plan, Provider, Rank, Receiver, Sender, complete, finish, poll};
+use strict_fi::harness::{Event, Harness};
 
 pub const SECOND: Duration = Duration::from_secs(1);
 /// Long enough for whatever is under way on loopback to arrive.
@@ -65,7 +67,7 @@ pub fn talk_to_self(context: &Context) {
 }
 
 /// How long a killed peer may go unnoticed: 5 s and as much slack. Providers that only answer
-/// "try again" leave it to the peer timeout, which this shortens.
+/// "try again", as verbs does to a first call, leave it to the peer timeout, which this shortens.
 pub fn time_to_notice_death(job: &Job) -> Duration {
     let hides_it = matches!(
         job.fabric.provider,
@@ -84,13 +86,52 @@ pub fn shorten_deadlines(job: &Job) {
     job.set_time("OFI_NCCL_LINGER", MOMENT);
 }
 
-/// The strict provider's NICs on which more than a control message has left, by its record.
-pub fn nics_that_carried_bulk(job: &Job) -> Vec<String> {
+/// Whether the libfabric in use is this release or a later one.
+pub fn has_libfabric(major: u32, minor: u32) -> bool {
+    static VERSION: LazyLock<u32> =
+        LazyLock::new(|| (libfabric_sys::Library::open().unwrap().version)());
+    *VERSION >= libfabric_sys::fi_version(major, minor)
+}
+
+/// A rank's way to the strict provider's faults and record.
+pub fn strict(rank: &Rank) -> Harness {
+    Harness::existing(&rank.directory().join("provider"))
+}
+
+/// The transmits in the strict provider's record that are too large to be control messages.
+pub fn bulk_transfers(job: &Job) -> Vec<Event> {
     let events = ["write", "send"].map(|kind| job.strict.events(kind).unwrap());
-    let bulk =
-        (events.iter().flatten()).filter(|it| it["len"].parse::<usize>().unwrap() > 64 << 10);
-    let nics: std::collections::BTreeSet<_> = bulk.map(|event| event["nic"].clone()).collect();
+    let is_bulk = |event: &Event| event["len"].parse::<usize>().unwrap() > 64 << 10;
+    events.into_iter().flatten().filter(is_bulk).collect()
+}
+
+pub fn nics_that_carried_bulk(job: &Job) -> Vec<String> {
+    let bulk = bulk_transfers(job);
+    let nics: std::collections::BTreeSet<_> = bulk.iter().map(|it| it["nic"].clone()).collect();
     nics.into_iter().collect()
+}
+
+/// Every table fails its `init`, each with one warning that holds `words`.
+#[track_caller]
+pub fn assert_init_fails(job: &Job, words: &[&str]) {
+    let log = job.run(|rank| {
+        for (count, version) in (1..).zip(VERSIONS) {
+            assert!(
+                rank.load(Some(version))
+                    .init()
+                    .unwrap_err()
+                    .code()
+                    .is_some()
+            );
+            assert_eq!(rank.log.warnings(&[]).len(), count);
+        }
+    });
+    assert_eq!(log.warnings(words).len(), VERSIONS.count(), "{words:?}");
+    assert!(
+        log.warnings(&[])
+            .iter()
+            .all(|line| line.to_lowercase().contains("socket"))
+    );
 }
 
 pub struct TcpSocket {

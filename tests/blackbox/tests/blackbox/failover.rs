@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use nccl_net_host::NcclResult;
 use ofi_blackbox::*;
 
 use crate::common::*;
@@ -90,6 +91,13 @@ fn losing_every_rail_is_an_error(job: &Job) {
         (&stream.sender, &stream.receiver),
         (&stream.receiver, &stream.sender),
     ] {
+        job.within(10 * SECOND, || stream.failure(rank).is_some());
+        // A receiver that is caught in a flush finds that its own NICs have failed.
+        let flushes = job.fabric.gpudirect && rank.index == stream.receiver.index;
+        if flushes && stream.failure(rank) == Some(NcclResult::SYSTEM_ERROR) {
+            rank.finish().assert_warned(&["no rail could flush"]);
+            continue;
+        }
         stream.fails_within(rank, 10 * SECOND);
         rank.log
             .assert_warned(&[&peer.name(), "device 0", "rail 0"]);

@@ -2,14 +2,23 @@
 
 use std::os::fd::AsRawFd;
 
-use nccl_net_host::Buffer;
 use nccl_net_host::sys::{PTR_CUDA, PTR_DMABUF, PTR_HOST};
+use nccl_net_host::{Buffer, NcclResult};
 use ofi_blackbox::*;
 
 use crate::common::*;
 
 scenarios! {
     gpudirect: [gpu_memory_is_registered_and_flushed, host_memory_and_dma_bufs_work_beside_it],
+    unordered_gpudirect: [
+        nccl_is_kept_to_the_simple_protocol,
+        settings_that_leave_ll_on_are_refused,
+    ],
+    gpudirect_sample: [
+        a_flush_that_is_refused_is_retried,
+        a_flush_that_completes_in_error_is_retried,
+        a_flush_that_never_succeeds_is_an_error,
+    ],
 }
 
 fn count_on_gpu(job: &Job, kind: &str) -> usize {
@@ -65,8 +74,7 @@ fn host_memory_and_dma_bufs_work_beside_it(job: &Job) {
         }
     });
     // libfabric has had FI_MR_DMABUF since 1.20.
-    let library = libfabric_sys::Library::open().unwrap();
-    let expected = (library.version)() >= libfabric_sys::fi_version(1, 20);
+    let expected = has_libfabric(1, 20);
     assert_eq!(job.read::<bool>("offered"), expected);
     let events = job.strict.events("register").unwrap();
     assert_eq!(
@@ -75,4 +83,77 @@ fn host_memory_and_dma_bufs_work_beside_it(job: &Job) {
             .any(|it| ["1", "true"].contains(&it["dmabuf"].as_str())),
         expected
     );
+}
+
+/// NCCL takes an empty `NCCL_PROTO` for its defaults, which include LL.
+fn nccl_is_kept_to_the_simple_protocol(job: &Job) {
+    let rank: fn(&Rank) = |rank| {
+        talk_to_self(rank.context());
+        assert_eq!(std::env::var("NCCL_PROTO").as_deref(), Ok("Simple"));
+    };
+    job.run(rank);
+    job.set("NCCL_PROTO", "");
+    job.run(rank);
+}
+
+/// `allreduce:Simple` leaves every other collective its LL.
+fn settings_that_leave_ll_on_are_refused(job: &Job) {
+    for (name, refused, allowed) in [
+        ("NCCL_PROTO", "allreduce:Simple", "Simple;allreduce:Simple"),
+        ("NCCL_PROTO", "^LL128", "^LL,LL128"),
+        ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "1", "0"),
+    ] {
+        job.set(name, refused);
+        let log = job.run(|rank| assert_fails(rank.context().listen(0), NcclResult::INVALID_USAGE));
+        log.assert_warned(&[name, "turns on LL", "unset it"]);
+        job.set(name, allowed);
+        job.run(|rank| talk_to_self(rank.context()));
+        job.unset(name);
+    }
+}
+
+fn a_flush_that_is_refused_is_retried(job: &Job) {
+    job.record();
+    job.set("STRICT_FAIL", "read:1-5:EIO,read:7-9:EAGAIN");
+    job.pair(send_briefly, receive_briefly);
+    assert_eq!(job.strict.events("fault").unwrap().len(), 8);
+    assert!(job.strict.events("read").unwrap().len() >= Plan::BRIEF.count as usize);
+}
+
+/// With nothing else under way, every NIC fails until a read has come back in error.
+fn a_flush_that_completes_in_error_is_retried(job: &Job) {
+    job.record();
+    job.run(|rank| {
+        let (_sender, receiver) = loopback(rank.context(), 0).unwrap();
+        let (memory, provider) = (Memory::new(&receiver, KIB), strict(rank));
+        // Some providers accept no read until they have met their target.
+        complete(&mut receiver.iflush(&[memory.all()]).unwrap().unwrap()).unwrap();
+        std::thread::sleep(MOMENT);
+        let nics: usize = std::env::var("STRICT_NICS").unwrap().parse().unwrap();
+        let faults: Vec<_> = (0..nics).map(|nic| format!("{nic}:error")).collect();
+        provider.set_nic_faults(&faults.join(",")).unwrap();
+        let mut flush = receiver.iflush(&[memory.all()]).unwrap().unwrap();
+        until(|| {
+            assert!(!flush.test().unwrap(), "no read has succeeded");
+            provider.events("error").unwrap().len() >= nics
+        });
+        provider.set_nic_faults("").unwrap();
+        complete(&mut flush).unwrap();
+        assert!(provider.events("read").unwrap().len() > 2 * nics);
+    });
+}
+
+/// Reporting it done would let the GPU read bytes that have not arrived.
+fn a_flush_that_never_succeeds_is_an_error(job: &Job) {
+    job.set_time("OFI_NCCL_PEER_TIMEOUT", 3 * SECOND / 2);
+    job.set("STRICT_FAIL", "read:1-:EIO");
+    let log = job.run(|rank| {
+        let (_sender, receiver) = loopback(rank.context(), 0).unwrap();
+        let memory = Memory::new(&receiver, KIB);
+        let mut flush = receiver.iflush(&[memory.all()]).unwrap().unwrap();
+        assert_fails(complete(&mut flush), NcclResult::SYSTEM_ERROR);
+        assert_fails(receiver.irecv(&[memory.all()]), NcclResult::SYSTEM_ERROR);
+    });
+    log.assert_warned(&["flush", "is late", "trying every rail"]);
+    log.assert_warned(&["no rail could flush", "fi_read"]);
 }

@@ -3,7 +3,6 @@
 use std::fs;
 use std::process::Command;
 
-use nccl_net_host::VERSIONS;
 use ofi_blackbox::*;
 
 use crate::common::*;
@@ -14,6 +13,7 @@ scenarios! {
         a_missing_libfabric_is_named,
         an_old_libfabric_is_named,
         having_no_device_is_one_warning,
+        shm_is_refused_before_libfabric_2_6,
         host_memory_never_enters_cuda,
     ],
 }
@@ -79,29 +79,6 @@ fn search_first_in_job(job: &Job) {
     job.set("LD_LIBRARY_PATH", search);
 }
 
-/// Every table fails its `init`, each with one warning that holds `words`.
-#[track_caller]
-fn assert_init_fails(job: &Job, words: &[&str]) {
-    let log = job.run(|rank| {
-        for (count, version) in (1..).zip(VERSIONS) {
-            assert!(
-                rank.load(Some(version))
-                    .init()
-                    .unwrap_err()
-                    .code()
-                    .is_some()
-            );
-            assert_eq!(rank.log.warnings(&[]).len(), count);
-        }
-    });
-    assert_eq!(log.warnings(words).len(), VERSIONS.count(), "{words:?}");
-    assert!(
-        log.warnings(&[])
-            .iter()
-            .all(|line| line.to_lowercase().contains("socket"))
-    );
-}
-
 /// Known fault: without libfabric the plugin cannot even be loaded, and says nothing.
 fn a_missing_libfabric_is_named(job: &Job) {
     fs::write(job.directory().join("libfabric.so.1"), "").unwrap();
@@ -129,6 +106,15 @@ fn having_no_device_is_one_warning(job: &Job) {
     job.unset("FI_PROVIDER");
     job.set("NCCL_SOCKET_IFNAME", "absent0");
     assert_init_fails(job, &["NCCL_SOCKET_IFNAME", "absent0"]);
+}
+
+fn shm_is_refused_before_libfabric_2_6(job: &Job) {
+    job.set("FI_PROVIDER", "shm");
+    if has_libfabric(2, 6) {
+        job.run(|rank| talk_to_self(rank.context()));
+    } else {
+        assert_init_fails(job, &["shm", "2.6", "FI_PROVIDER"]);
+    }
 }
 
 /// Known faults: the plugin cannot start without CUDA, or its lazy set-up breaks a graph capture.

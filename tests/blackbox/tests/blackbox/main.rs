@@ -20,6 +20,7 @@ mod failover;
 mod gpudirect;
 mod groups;
 mod handles;
+mod hardware;
 mod host_process;
 mod interfaces;
 mod loading;
@@ -44,7 +45,7 @@ struct Scenario {
     conduct: fn(&Job),
 }
 
-const ON_LOOPBACK: [&[Scenario]; 19] = [
+const ON_LOOPBACK: [&[Scenario]; 20] = [
     abort::SCENARIOS,
     closing::SCENARIOS,
     connecting::SCENARIOS,
@@ -53,6 +54,7 @@ const ON_LOOPBACK: [&[Scenario]; 19] = [
     gpudirect::SCENARIOS,
     groups::SCENARIOS,
     handles::SCENARIOS,
+    hardware::SCENARIOS,
     host_process::SCENARIOS,
     loading::SCENARIOS,
     onesided::SCENARIOS,
@@ -89,7 +91,7 @@ fn trials(topics: &'static [&[Scenario]]) -> impl Iterator<Item = Trial> {
     let only_sample = std::env::var_os("BLACKBOX_SAMPLE").is_some_and(|value| value == "1");
     let wanted = move |fabric: &Fabric| !only_sample || !fabric.is_strict() || on::sample(fabric);
     topics.iter().copied().flatten().flat_map(move |scenario| {
-        let fabrics = Fabric::all().into_iter().filter(wanted);
+        let fabrics = Fabric::all().into_iter().filter(on::usable).filter(wanted);
         fabrics.filter(scenario.applies_to).map(|fabric| {
             let name = scenario.name.trim_start_matches("blackbox::");
             Trial::test(format!("{name}@{}", fabric.name), || {

@@ -2,6 +2,11 @@
 
 use ofi_blackbox::{Fabric, Provider};
 
+/// The plugin refuses shm in older releases.
+pub fn usable(fabric: &Fabric) -> bool {
+    fabric.provider != Provider::Shm || crate::common::has_libfabric(2, 6)
+}
+
 pub fn every(_: &Fabric) -> bool {
     true
 }
@@ -63,6 +68,28 @@ pub fn tcp_and_strict_sample(fabric: &Fabric) -> bool {
 
 pub fn strict_rails_sample(fabric: &Fabric) -> bool {
     strict_sample(fabric) && fabric.rails > 1
+}
+
+pub fn four_rails(fabric: &Fabric) -> bool {
+    strict(fabric) && fabric.rails == 4
+}
+
+pub fn verbs(fabric: &Fabric) -> bool {
+    fabric.provider == Provider::Strict("verbs") && most(fabric)
+}
+
+/// InfiniBand places bytes in order.
+pub fn unordered_gpudirect(fabric: &Fabric) -> bool {
+    gpudirect_sample(fabric) && !verbs(fabric)
+}
+
+/// Where a small send completes before its receiver has it.
+pub fn eager_sample(fabric: &Fabric) -> bool {
+    sample(fabric) && !fabric.gpudirect
+}
+
+pub fn gpudirect_sample(fabric: &Fabric) -> bool {
+    fabric.gpudirect && (sample(fabric) || verbs(fabric))
 }
 
 pub fn gpudirect(fabric: &Fabric) -> bool {

@@ -17,6 +17,7 @@ scenarios! {
         a_peer_that_is_continued_in_time_carries_on,
         a_forked_child_does_not_keep_a_dead_peer_alive,
     ],
+    verbs: [a_killed_sender_is_noticed_on_verbs, a_killed_receiver_is_noticed_on_verbs],
     plain_tcp: [abort_on_error_ends_the_process],
 }
 
@@ -73,6 +74,23 @@ fn a_killed_peer_fails_whatever_waits_for_it(job: &Job) {
     for rank in &survivors[1..] {
         rank.log.assert_warned(&[&victim.name()]);
     }
+}
+
+/// After at most one error, verbs answers "try again" for ever. The peer timeout stays at a minute.
+fn notice_death(stream: &Stream, victim: &Process, survivor: &Process) {
+    victim.kill();
+    stream.fails_within(survivor, 5 * SECOND);
+    (survivor.log).assert_warned(&[&victim.name(), "device 0", "rail 0"]);
+}
+
+fn a_killed_sender_is_noticed_on_verbs(job: &Job) {
+    let stream = Stream::start(job, None);
+    notice_death(&stream, &stream.sender, &stream.receiver);
+}
+
+fn a_killed_receiver_is_noticed_on_verbs(job: &Job) {
+    let stream = Stream::start(job, None);
+    notice_death(&stream, &stream.receiver, &stream.sender);
 }
 
 fn a_stopped_peer_draws_a_warning_and_then_an_error(job: &Job) {
