@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use ofi_fabric::MemoryKind;
 use ofi_protocol::{Buffer, CommId, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Posting};
 use ofi_settings::Settings;
-use ofi_tracing::{CommTrace, Fields, Range as Traced};
+use ofi_tracing::{CommTrace, Fields, Mark, Range as Traced};
 
 use crate::node::{Core, Node};
 use crate::registry::{DmaBuf, MemoryHandle, Range};
@@ -331,6 +331,16 @@ impl Comm {
                 self.node.polls(),
                 self.trace.begin(Traced::Flush, fields),
             );
+            for rail in (0..u8::BITS as u8).filter(|rail| rails & 1 << rail != 0) {
+                self.trace.mark(
+                    Mark::Read,
+                    Fields {
+                        rail,
+                        bytes: 1,
+                        ..fields
+                    },
+                );
+            }
             core.io.start_flush(self.id, request.token(), buffer, rails);
             Ok(Some(request))
         })?

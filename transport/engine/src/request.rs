@@ -23,9 +23,16 @@ pub struct Request {
     status: Status,
     /// The node's count of polls when this was last tested.
     polls: AtomicU32,
-    span: AtomicCell<Span>,
+    span: AtomicCell<Word>,
     comm: NonNull<Comm>,
 }
+
+/// Aligned like a `u64`, without which `AtomicCell` would take a lock.
+#[derive(Clone, Copy, Default)]
+#[repr(align(8))]
+struct Word(Span);
+
+const _: () = assert!(AtomicCell::<Word>::is_lock_free());
 
 // SAFETY: the comm owns the request, and is itself shared between threads.
 unsafe impl Send for Request {}
@@ -49,13 +56,13 @@ impl Request {
     #[inline]
     pub(crate) fn begin(&self, count: usize, polls: u32, span: Span) {
         self.polls.store(polls, Relaxed);
-        self.span.store(span);
+        self.span.store(Word(span));
         self.status.begin(count);
     }
 
     /// Takes back a request that the caller was never given.
     pub(crate) fn withdraw(&self) {
-        self.comm().trace.abandon(self.span.load());
+        self.comm().trace.abandon(self.span.load().0);
         self.status.free();
     }
 
@@ -86,7 +93,7 @@ impl Request {
             self.polls.store(comm.node.polls(), Relaxed);
         }
         let conclude = |total, rails| {
-            comm.trace.end(self.span.load(), total);
+            comm.trace.end(self.span.load().0, total);
             comm.note_written(rails);
         };
         match self.status.collect(report, conclude) {
