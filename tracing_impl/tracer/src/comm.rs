@@ -48,6 +48,12 @@ impl CommTrace {
         }
     }
 
+    /// Whether fields that take work to find would be used.
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.records
+    }
+
     #[inline]
     pub fn begin(&self, range: Range, fields: Fields) -> Span {
         self.begin_request(range, fields, 0)

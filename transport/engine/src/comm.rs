@@ -1,7 +1,7 @@
 //! A comm as NCCL uses it: checking each call's arguments, and passing it to the protocol.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use ofi_fabric::MemoryKind;
 use ofi_protocol::{Buffer, CommId, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Posting};
@@ -24,6 +24,14 @@ pub struct Message<'a> {
     pub profiled_as: usize,
 }
 
+/// A request as a whole. A group goes by the tag of its first buffer.
+struct Summary {
+    count: usize,
+    bytes: u32,
+    tag: i32,
+    profiled_as: usize,
+}
+
 /// What a comm needs to know of its provider and the settings.
 #[derive(Clone)]
 pub(crate) struct Rules {
@@ -42,8 +50,7 @@ pub struct Comm {
     rules: Rules,
     requests: Requests,
     flushes: Requests,
-    /// Numbers the requests, for traces.
-    started: AtomicU32,
+
     /// A bit for each rail that has written to a finished receive since the last flush.
     unflushed: AtomicU8,
 }
@@ -64,7 +71,7 @@ impl Comm {
             rules,
             requests: Requests::default(),
             flushes: Requests::default(),
-            started: 0.into(),
+
             unflushed: 0.into(),
         }))
     }
@@ -176,14 +183,15 @@ impl Comm {
             return Err(self.refuse_send(&message));
         }
         let size = size as u32;
-        self.start(
-            MAX_SENDS,
-            1,
-            Traced::Send,
-            size,
-            message.profiled_as,
-            |core, request| core.send(self.id, buffer, size, message.tag, request),
-        )
+        let summary = Summary {
+            count: 1,
+            bytes: size,
+            tag: message.tag,
+            profiled_as: message.profiled_as,
+        };
+        self.start(summary, |core, request| {
+            core.send(self.id, buffer, size, message.tag, request)
+        })
     }
 
     #[cold]
@@ -226,37 +234,48 @@ impl Comm {
             });
             (total, profiled_as) = (total.saturating_add(capacity), message.profiled_as);
         }
-        self.start(
-            MAX_RECEIVES,
+        let summary = Summary {
             count,
-            Traced::Recv,
-            total,
+            bytes: total,
+            tag: postings[0].tag,
             profiled_as,
-            |core, request| core.receive(self.id, &postings, flagged, request),
-        )
+        };
+        self.start(summary, |core, request| {
+            core.receive(self.id, &postings, flagged, request)
+        })
     }
 
     #[inline]
     fn start(
         &self,
-        limit: usize,
-        count: usize,
-        range: Traced,
-        bytes: u32,
-        profiled_as: usize,
+        summary: Summary,
         post: impl FnOnce(
             &mut Core,
             ofi_protocol::Request,
         ) -> std::result::Result<bool, ofi_protocol::Error>,
     ) -> Result<Option<&Request>> {
+        let (limit, range) = if self.sending {
+            (MAX_SENDS, Traced::Send)
+        } else {
+            (MAX_RECEIVES, Traced::Recv)
+        };
+        let Summary {
+            count,
+            bytes,
+            tag,
+            profiled_as,
+        } = summary;
         let started = self.node.with(|core| {
             let Some(request) = self.requests.find_free(self, limit) else {
                 return core
                     .failure(self.id)
                     .map_or(Ok(None), |error| Err(Error::from(error)));
             };
-            let seq = self.started.load(Relaxed);
-            self.started.store(seq.wrapping_add(1), Relaxed);
+            let seq = if self.trace.is_recording() {
+                core.next_number(self.id, tag)
+            } else {
+                0
+            };
             request.begin(
                 count,
                 self.node.polls(),
@@ -324,7 +343,7 @@ impl Comm {
             let fields = Fields {
                 rail: rails.trailing_zeros() as u8,
                 bytes: last.size as u32,
-                seq: self.started.load(Relaxed),
+                seq: 0,
             };
             request.begin(
                 1,

@@ -39,6 +39,14 @@ pub(crate) struct Name {
     pub index: u32,
 }
 
+impl Name {
+    /// What traces call the message, at both ends.
+    #[inline]
+    pub fn number(self) -> u32 {
+        self.index.wrapping_sub(FIRST_COUNT)
+    }
+}
+
 /// A comm's messages with one tag.
 pub(crate) struct Stream {
     tag: i32,
@@ -132,6 +140,17 @@ impl<I: Io> Node<I> {
         self.comms
             .get(id)
             .map_or(Some(Error::Aborted), |comm| comm.failure.clone())
+    }
+
+    /// What traces will call the comm's next message with this tag.
+    pub fn next_number(&mut self, id: CommId, tag: i32) -> u32 {
+        self.comms.get_mut(id).map_or(0, |comm| {
+            Name {
+                tag,
+                index: comm.stream(tag).next,
+            }
+            .number()
+        })
     }
 
     pub fn trace(&self, id: CommId) -> CommTrace {

@@ -120,7 +120,7 @@ impl<I: Io> Node<I> {
             Traced {
                 rail,
                 bytes,
-                seq: receive.name.index,
+                seq: receive.name.number(),
             },
         );
         let peer = &mut self.peers[comm.peer];

@@ -182,7 +182,7 @@ impl<I: Io> Node<I> {
                 Traced {
                     rail,
                     bytes: capacity,
-                    seq: index,
+                    seq: receive.name.number(),
                 },
             );
         }
@@ -235,7 +235,7 @@ impl<I: Io> Node<I> {
             Traced {
                 rail: sender.primary_rail(),
                 bytes: size,
-                seq: name.index,
+                seq: name.number(),
             },
         );
         let Some(&(_, id)) = comm.receives.iter().find(|(posted, _)| *posted == name) else {
@@ -307,7 +307,7 @@ impl<I: Io> Node<I> {
             return Err(Violation("a piece outside its message"));
         }
         receive.filled += len;
-        let (complete, seq) = (receive.filled == piece.size, receive.name.index);
+        let (complete, seq) = (receive.filled == piece.size, receive.name.number());
         self.io.place(bytes, into);
         let rail = self.peers[peer].primary_rail();
         self.comms[piece.comm].trace.mark(

@@ -48,7 +48,7 @@ impl Send {
         Traced {
             rail,
             bytes,
-            seq: self.name.index,
+            seq: self.name.number(),
         }
     }
 }
@@ -241,7 +241,7 @@ impl<I: Io> Node<I> {
             Traced {
                 rail: sender.primary_rail(),
                 bytes: grant.capacity,
-                seq: name.index,
+                seq: name.number(),
             },
         );
         if !precedes(name.index, comm.stream(name.tag).next) {
