@@ -7,8 +7,8 @@ use ofi_blackbox::*;
 
 use super::member::*;
 
-/// The first is the slowest to arrive, and takes two staging buffers.
-const MIXED: &[usize] = &[260 * KIB + 1, 0, 1007, 8];
+/// The last takes two staging buffers, and its short second piece can overtake the first.
+const MIXED: &[usize] = &[1007, 0, 8, 260 * KIB + 1];
 
 /// Every rank makes `batches` of puts to every rank, all at once. A batch's signal rides on its last
 /// put or follows it bare, and the target checks the batch the moment that it sees the signal.
