@@ -132,14 +132,26 @@ impl Group {
         });
         state.groups[self.key].announce(offer);
         drop(state);
-        let everywhere = |state: &mut State| {
-            let mut peers = state.group(self.key).0.iter_mut();
-            peers.try_fold(true, |all, peer| Ok(peer.has_window(id)? && all))
-        };
-        let outcome = attached.and_then(|()| self.wait(everywhere));
+        let outcome = attached.and_then(|()| self.await_window(id));
         outcome
             .map(|()| id)
             .inspect_err(|_| _ = self.deregister(id))
+    }
+
+    /// A rank whose set-up has failed elsewhere can stay alive and never register, so this has a deadline.
+    fn await_window(&self, id: u32) -> Result<()> {
+        let (start, limit) = (
+            Instant::now(),
+            self.hub.context.runtime().settings().peer_timeout,
+        );
+        self.wait(|state| {
+            let mut missing = Vec::new();
+            for (rank, peer) in state.group(self.key).0.iter_mut().enumerate() {
+                if !peer.has_window(id)? { missing.push(rank); }
+            }
+            if missing.is_empty() || start.elapsed() < limit { return Ok(missing.is_empty()); }
+            Err(Error::new(ErrorKind::Remote, format_args!("ranks {missing:?} have not registered their side of the window within {limit:?} (OFI_NCCL_PEER_TIMEOUT)")))
+        })
     }
 
     /// Takes this rank's turn in a registration that it cannot make.

@@ -52,7 +52,7 @@ pub struct State {
     pub pool: Pool,
     pub memory: Memory,
     sweeps: usize,
-    swept: Instant,
+    next_sweep: Instant,
 }
 
 impl State {
@@ -87,13 +87,16 @@ impl State {
                 group.failed = group.failed.or_else(|| peer.failure().map(|_| rank));
             }
         }
-        self.swept = Instant::now();
         busy
     }
 
     pub fn poll(&mut self) {
-        if self.swept.elapsed() >= SWEEP_GAP {
+        let start = Instant::now();
+        if start >= self.next_sweep {
             self.sweep();
+            // Both a sweep and NCCL's loop grow with the ranks, so a fixed gap would cost their square.
+            let end = Instant::now();
+            self.next_sweep = end + SWEEP_GAP.max((end - start) / 2);
         }
     }
 }
@@ -127,7 +130,7 @@ impl Hub {
             pool: Pool::new(context.runtime().settings().stream_pool_size),
             memory: Memory::default(),
             sweeps: 0,
-            swept: Instant::now(),
+            next_sweep: Instant::now(),
         }));
         let (stop, stopped) = channel();
         let attended = Arc::<AtomicBool>::default();

@@ -30,5 +30,6 @@ scenarios! {
         closed_groups_leave_nothing_behind,
         bad_arguments_are_refused,
         a_failed_registration_fails_on_every_rank,
+        a_rank_that_never_registers_is_named,
     ],
 }

@@ -141,3 +141,19 @@ pub fn a_failed_registration_fails_on_every_rank(job: &Job) {
         .finish()
         .assert_warned(&["99 is not a kind of memory"]);
 }
+
+pub fn a_rank_that_never_registers_is_named(job: &Job) {
+    shorten_deadlines(job);
+    let ranks = start(job, 2, |rank| {
+        let me = Member::join(rank, NEWEST);
+        if me.rank == 1 {
+            rank.park();
+        }
+        let registered = me.group.register(&Buffer::new(KIB).unwrap(), HOST);
+        assert_fails(registered, NcclResult::REMOTE_ERROR);
+        me.leave();
+    });
+    ranks[0]
+        .finish()
+        .assert_warned(&["ranks [1] have not registered"]);
+}
