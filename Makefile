@@ -14,7 +14,7 @@ CAN_TRACE := $(and $(filter 0,$(shell id -u)),$(shell command -v micromamba))
 # Naming the whole workspace each time keeps the features, and so the build, the same.
 BLACKBOX = cargo test --workspace --test blackbox
 
-.PHONY: run build-release build-debug test test-blackbox soak valgrind bench-rails bench-faults lint dist check-dist images
+.PHONY: run build-release build-debug test test-blackbox soak valgrind fuzz bench-rails bench-faults lint dist check-dist images
 .NOTPARALLEL:
 
 run: build-$(PROFILE)
@@ -44,6 +44,14 @@ soak: build-debug
 valgrind: build-debug
 	ci/packages valgrind
 	BLACKBOX_VALGRIND=1 BLACKBOX_SAMPLE=1 $(BLACKBOX) -- --test-threads=$$(nproc) $(ONLY)
+
+# The decoders have no unsafe code, so they need no sanitizer, and so no nightly Rust.
+FUZZ_SECONDS ?= 120
+fuzz:
+	ci/packages $(RUN_PACKAGES) g++
+	test -x .cache/cargo-fuzz/bin/cargo-fuzz || cargo install --locked --debug --root .cache/cargo-fuzz cargo-fuzz@0.13.2
+	.cache/cargo-fuzz/bin/cargo-fuzz run --dev --sanitizer none --features libfuzzer-sys decoders -- \
+		-max_total_time=$(FUZZ_SECONDS) -use_value_profile=1 -len_control=0 -max_len=1024
 
 bench-rails bench-faults: bench-%: build-release
 	ci/packages iproute2 nftables
