@@ -5,7 +5,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 RUN_PACKAGES := gcc libc6-dev libclang-dev libfabric1 pkg-config
 TEST_PACKAGES := $(RUN_PACKAGES) binutils iproute2 nftables
-LINT_PACKAGES := $(TEST_PACKAGES) git python3-venv shellcheck
+LINT_PACKAGES := $(TEST_PACKAGES) g++ git python3-venv shellcheck
 PYTHON_TOOLS := .cache/python/bin
 
 # tests/tracing runs nsys, which comes from conda-forge, between network namespaces.
@@ -66,7 +66,7 @@ check-dist images:
 lint: $(PYTHON_TOOLS)/mypy
 	ci/packages $(LINT_PACKAGES)
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets -- --deny warnings
+	cargo clippy --workspace --all-targets --all-features -- --deny warnings
 	$(PYTHON_TOOLS)/ruff check --config ci/ruff.toml .
 	$(PYTHON_TOOLS)/ruff format --config ci/ruff.toml --check .
 	git ls-files -z '*.py' | xargs -0 $(PYTHON_TOOLS)/mypy --config-file ci/mypy.ini
