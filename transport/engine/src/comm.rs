@@ -383,7 +383,8 @@ impl Drop for Comm {
             core.close(self.id)
         });
         // The process may exit next, by a way that runs no handlers.
-        self.node.linger(peer.ok().flatten().as_slice());
+        self.node
+            .linger(peer.ok().flatten().as_slice(), Core::linger);
     }
 }
 

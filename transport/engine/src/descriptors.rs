@@ -1,6 +1,4 @@
-//! Marks libfabric's sockets close-on-exec. A child that kept them would hide our death from peers.
-//!
-//! libfabric does not hand out its descriptors, so they are found by the addresses at their ends.
+//! libfabric's sockets. It does not hand them out, so they are found by the addresses at their ends.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::net::{getpeername, getsockname};
+use rustix::net::sockopt::socket_type;
+use rustix::net::{Shutdown, SocketType, getpeername, getsockname, shutdown};
 
 /// A connectionless endpoint makes its sockets some time after it learns of a peer.
 const WATCH_FOR: Duration = Duration::from_secs(1);
@@ -37,6 +36,7 @@ pub(crate) fn watch(address: SocketAddr) {
     watched.swept = None;
 }
 
+/// Marks the watched sockets close-on-exec. A child that kept them would hide our death from peers.
 pub(crate) fn sweep() {
     let now = Instant::now();
     let addresses = {
@@ -53,19 +53,36 @@ pub(crate) fn sweep() {
         guard.take_if(|watched| watched.addresses.is_empty());
         addresses
     };
+    each_socket(|fd, local| {
+        let peer = || SocketAddr::try_from(getpeername(fd).ok()??).ok();
+        if addresses.contains_key(&local)
+            || peer().is_some_and(|peer| addresses.contains_key(&peer))
+        {
+            let _ = fcntl_setfd(fd, FdFlags::CLOEXEC);
+        }
+    });
+}
+
+/// Ends a listener and every connection that it has accepted, leaving their descriptors open.
+pub(crate) fn hang_up(listener: SocketAddr) {
+    each_socket(|fd, local| {
+        if local == listener && socket_type(fd) == Ok(SocketType::STREAM) {
+            let _ = shutdown(fd, Shutdown::Both);
+        }
+    });
+}
+
+/// Visits the process's IP sockets, each with its own address.
+fn each_socket(mut visit: impl FnMut(BorrowedFd, SocketAddr)) {
     let entries = std::fs::read_dir("/proc/self/fd")
         .into_iter()
         .flatten()
         .flatten();
     for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<RawFd>().ok()) {
-        // SAFETY: if the descriptor has closed meanwhile, the calls below fail or find another address.
+        // SAFETY: if the descriptor has closed meanwhile, the call fails or finds another address.
         let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-        let Ok(local) = getsockname(fd) else { continue };
-        let mut ends = [Some(local), getpeername(fd).ok().flatten()]
-            .into_iter()
-            .flatten();
-        if ends.any(|end| SocketAddr::try_from(end).is_ok_and(|end| addresses.contains_key(&end))) {
-            let _ = fcntl_setfd(fd, FdFlags::CLOEXEC);
+        if let Some(local) = getsockname(fd).ok().and_then(|name| name.try_into().ok()) {
+            visit(fd, local);
         }
     }
 }

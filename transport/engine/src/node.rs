@@ -145,8 +145,9 @@ impl Node {
     }
 
     /// Polls until the peers have what they need from us, or have been silent too long.
-    pub fn linger(&self, peers: &[PeerId]) {
-        let waiting = |core: &mut Core| peers.iter().filter(|&&peer| core.linger(peer)).count() > 0;
+    pub fn linger(&self, peers: &[PeerId], awaits: fn(&mut Core, PeerId) -> bool) {
+        let waiting =
+            |core: &mut Core| peers.iter().filter(|&&peer| awaits(core, peer)).count() > 0;
         if self.with_flush(waiting).unwrap_or(false) {
             while self.with_attention(waiting).unwrap_or(false) {
                 std::thread::sleep(LINGER_PAUSE);
@@ -155,7 +156,8 @@ impl Node {
     }
 
     pub fn shut_down(&self) {
-        self.linger(&self.with(|core| core.peers()).unwrap_or_default());
+        let peers = self.with(|core| core.peers()).unwrap_or_default();
+        self.linger(&peers, Core::linger_over_all);
         let _ = self.with_flush(Core::bid_farewell);
         let deadline = Instant::now() + FAREWELL_PATIENCE;
         while self

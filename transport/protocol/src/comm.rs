@@ -279,13 +279,27 @@ impl<I: Io> Node<I> {
     /// Whether to go on polling for the peer's sake: it has yet to acknowledge something that its
     /// requests need, and has not been silent for `Config::linger`.
     pub fn linger(&mut self, id: PeerId) -> bool {
-        let Some(peer) = self
+        self.peers
+            .get(id)
+            .is_some_and(|peer| peer.last_vital.is_some())
+            && self.await_acknowledgement(id)
+    }
+
+    /// Like `linger`, before the node goes. A peer that missed our closes would take us for dead.
+    pub fn linger_over_all(&mut self, id: PeerId) -> bool {
+        let unheard = self
             .peers
-            .get_mut(id)
-            .filter(|peer| peer.last_vital.is_some())
-        else {
-            return false;
-        };
+            .get(id)
+            .is_some_and(|peer| peer.primary.is_some() && !peer.outbox.is_empty());
+        if unheard {
+            self.await_acknowledgement(id)
+        } else {
+            self.linger(id)
+        }
+    }
+
+    fn await_acknowledgement(&mut self, id: PeerId) -> bool {
+        let peer = &mut self.peers[id];
         let now = self.io.now();
         if let (None, Some(primary)) = (peer.lingering_since, peer.primary) {
             // Its echo carries the acknowledgement.

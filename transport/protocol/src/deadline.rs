@@ -192,7 +192,13 @@ impl<I: Io> Node<I> {
     fn report_failover(&mut self, id: PeerId) {
         for index in std::mem::take(&mut self.peers[id].watch.unreported) {
             let peer = &self.peers[id];
-            if peer.primary.is_some() && peer.routes.len() > 1 {
+            // A peer that has closed its comms may simply have left.
+            let in_use = || {
+                self.comms
+                    .iter()
+                    .any(|(_, comm)| comm.peer == id && comm.failure.is_none())
+            };
+            if peer.primary.is_some() && peer.routes.len() > 1 && in_use() {
                 let (rail, rails) = (
                     peer.routes[index].local,
                     peer.describe_rails(&self.config, &self.io),

@@ -50,7 +50,7 @@ const GROUPS: &[(&[&str], &str)] = &[
     ),
     (
         &["GIN_CQ_PROCESS_MAX_ITER", "GDAKI_EFA_HW_COUNTER"],
-        "GPU-initiated networking (GIN) is not provided",
+        "GIN here runs over the ordinary transport, and GDAKI is not provided",
     ),
 ];
 

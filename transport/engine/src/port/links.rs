@@ -262,6 +262,24 @@ impl Port {
     }
 }
 
+/// A listener that closes mid-handshake leaks the caller's socket, so those handshakes are failed first.
+impl Drop for Port {
+    fn drop(&mut self) {
+        // Each read takes every handshake one step on, and there are no more steps than this.
+        const STEPS: usize = 3;
+        self.links.clear();
+        let Some(listener) = &self.listener else {
+            return;
+        };
+        if let Some(address) = listener.name().ok().and_then(|name| name.socket_address()) {
+            descriptors::hang_up(address);
+        }
+        for _ in 0..STEPS {
+            while let Ok(Some(_)) = listener.next_event() {}
+        }
+    }
+}
+
 fn connection_fault(error: ofi_fabric::Error) -> Box<Fault> {
     if error.code == libc::ECONNREFUSED {
         Box::new(Fault::Refused)

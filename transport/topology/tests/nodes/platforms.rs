@@ -49,7 +49,7 @@ fn slingshots_variables_are_split_by_who_reads_them() {
         platform
             .libfabric_env
             .iter()
-            .all(|(name, _)| name.starts_with("FI_"))
+            .all(|(name, _)| name.starts_with("FI_") || name.starts_with("CXI_"))
     );
     let nccl = Vec::from_iter(platform.nccl_env());
     assert_eq!(
