@@ -70,7 +70,7 @@ lint: $(PYTHON_TOOLS)/mypy
 	$(PYTHON_TOOLS)/ruff check --config ci/ruff.toml .
 	$(PYTHON_TOOLS)/ruff format --config ci/ruff.toml --check .
 	git ls-files -z '*.py' | xargs -0 $(PYTHON_TOOLS)/mypy --config-file ci/mypy.ini
-	git grep -lzE '^#!.*[/ ](ba)?sh$$' | xargs -0 shellcheck
+	git grep -lzE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' | xargs -0 shellcheck
 
 $(PYTHON_TOOLS)/mypy: ci/requirements.txt
 	ci/packages $(LINT_PACKAGES)
