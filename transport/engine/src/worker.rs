@@ -100,6 +100,8 @@ impl Workers {
             worker.stopping.store(true, Ordering::Relaxed);
             worker.wake();
             let _ = thread.join();
+            // A lane holds its worker, so one that was never picked up would keep both alive.
+            while worker.adopted.pop().is_some() {}
         }
     }
 }
