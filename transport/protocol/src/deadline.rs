@@ -53,6 +53,8 @@ pub(crate) struct Watch {
     pub blocked: Option<(u32, Fault)>,
     /// A bit for each local rail on which a stripe has landed since the last tick.
     pub landed_on: u8,
+    /// The local rail on which the peer's records arrive, and since when.
+    heard_on: (u8, u32),
 }
 
 impl Watch {
@@ -66,6 +68,7 @@ impl Watch {
             oldest_frame: None,
             blocked: None,
             landed_on: 0,
+            heard_on: (0, tick),
         }
     }
 
@@ -77,6 +80,13 @@ impl Watch {
         self.unanswered_since = None;
         if std::mem::take(&mut self.warned) {
             tracing::info!("peer {peer} answers again");
+        }
+    }
+
+    #[inline]
+    pub fn hear(&mut self, rail: u8, tick: u32) {
+        if self.heard_on.0 != rail {
+            self.heard_on = (rail, tick);
         }
     }
 
@@ -269,6 +279,8 @@ impl<I: Io> Node<I> {
             .iter()
             .map(|route| route.rate.get())
             .fold(0.0, f32::max);
+        // A channel that has just changed rails brings old news: stripes that landed before the failure.
+        let is_news = self.ticks - peer.watch.heard_on.1 > 2;
         let sending = peer.routes.iter().any(|route| route.rate.is_active());
         for route in &mut peer.routes {
             let (sent, landed) = (
@@ -276,7 +288,7 @@ impl<I: Io> Node<I> {
                 landed_on & 1 << route.local != 0,
             );
             // What lands says nothing of the other direction.
-            if sent || (landed && !route.rate.is_busy()) {
+            if (sent && is_news) || (landed && !route.rate.is_busy()) {
                 route.probing.unanswered_since = None;
             }
             if sent || landed {

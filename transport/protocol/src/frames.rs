@@ -28,6 +28,9 @@ impl<I: Io> Node<I> {
         else {
             return;
         };
+        if !records.is_empty() {
+            peer.watch.hear(rail, self.ticks);
+        }
         peer.credit.regain(header.credit);
         if peer.outbox.acknowledge(&mut self.io, header.acknowledged) {
             peer.last_vital = peer
