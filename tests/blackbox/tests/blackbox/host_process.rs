@@ -98,7 +98,9 @@ fn children_neither_disturb_traffic_nor_inherit_it(job: &Job) {
                     child => libc::waitpid(child, &mut status, 0),
                 }
             };
-            assert_eq!(status, 0);
+            // To valgrind, what the parent's other threads held is leaked in the child.
+            let excused = under_valgrind() && libc::WIFEXITED(status);
+            assert!(status == 0 || excused, "the child's status is {status}");
             output_of(&mut Command::new("true"));
         }
         // libfabric's sockets are found and marked shortly after they open.
