@@ -6,9 +6,11 @@ use libfabric_sys::*;
 
 use super::endpoint;
 use super::object::operations;
+use crate::model::nic_thread;
 use crate::model::request::Verb::{Read, Recv, Send, Write};
 use crate::model::request::{Form, Part, Request, Verb};
 use crate::rules::Rule;
+use crate::settings::settings;
 
 type In = *const c_void;
 type Out = *mut c_void;
@@ -169,11 +171,15 @@ unsafe fn post_rma(endpoint: *mut fid_ep, verb: Verb, message: fi_msg_rma, flags
 
 unsafe fn post(endpoint: *mut fid_ep, request: &Request) -> isize {
     // SAFETY: these tables belong to our endpoints only.
-    unsafe {
+    let status = unsafe {
         endpoint::with(endpoint, |endpoint, resources| {
             endpoint.post(request, resources)
-        }) as isize
+        })
+    };
+    if settings().instant {
+        nic_thread::catch_up();
     }
+    status as isize
 }
 
 /// Defines C functions that take an endpoint and these arguments, and post that request.

@@ -39,13 +39,23 @@ pub fn detach(domain: &Shared) {
     }
 }
 
+/// Does now, on the caller's thread, all that this process's cards can do.
+pub fn catch_up() {
+    let domains = DOMAINS.lock().unwrap();
+    // An endpoint that was just polled sits out one turn.
+    tend(&domains);
+    while tend(&domains) {}
+}
+
+fn tend(domains: &[Shared]) -> bool {
+    let unattended = domains.iter().filter_map(|domain| domain.try_lock().ok());
+    unattended.fold(false, |moved, mut domain| moved | domain.tend())
+}
+
 fn run(stopped: &mpsc::Receiver<()>) {
     let mut pause = IDLE_PAUSE;
     while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-        let domains = DOMAINS.lock().unwrap();
-        let unattended = domains.iter().filter_map(|domain| domain.try_lock().ok());
-        let moved = unattended.fold(false, |moved, mut domain| moved | domain.tend());
-        pause = if moved {
+        pause = if tend(&DOMAINS.lock().unwrap()) {
             BUSY_PAUSE
         } else {
             IDLE_PAUSE.min(pause * 2)

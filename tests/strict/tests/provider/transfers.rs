@@ -151,6 +151,17 @@ fn only_native_writes_land_while_nobody_polls() {
 }
 
 #[test]
+fn an_instant_card_lands_a_write_before_the_post_returns() {
+    on(&["efa-direct"], &[("STRICT_INSTANT", "1")], || {
+        let (a, b) = pair();
+        let (source, target) = (a.memory(&pattern(3 << 20, 0)), b.zeros(3 << 20));
+        a.write(source, target, 0).unwrap();
+        assert!(target.bytes() == source.bytes());
+        a.done(&[]);
+    });
+}
+
+#[test]
 fn a_long_message_fails_without_overrunning() {
     on(ALL, &[], || {
         let (a, b) = pair();
