@@ -3,7 +3,7 @@
 //! One thread sends and receives, so no count depends on timing. A message's cost is all that runs
 //! inside the plugin's entry points, less what runs inside its calls to libfabric.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -12,6 +12,12 @@ use clap::Parser;
 use nccl_net_host::{Buffer, Plugin, RecvComm, Region, SendComm};
 
 const MESSAGES: usize = 2000;
+const PROFILED_FUNCTIONS: usize = 12;
+/// Keeps glibc from `rep movsb`, which callgrind counts as one instruction for each byte.
+const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x40000000";
+
+/// Instructions by function name.
+type Functions = BTreeMap<String, f64>;
 
 #[derive(Parser)]
 struct Options {
@@ -24,6 +30,9 @@ struct Options {
     /// Messages in flight
     #[arg(long, value_delimiter = ',', default_values_t = [1, 8])]
     windows: Vec<usize>,
+    /// List the functions that cost most, each with the code inlined into it
+    #[arg(long)]
+    profile: bool,
     /// Keep callgrind's last profile here
     #[arg(long)]
     keep: Option<PathBuf>,
@@ -47,26 +56,42 @@ fn main() -> Result<()> {
     );
     for &size in &options.sizes {
         for &window in &options.windows {
+            let count = |plugin: &PathBuf| count(&plugin.canonicalize()?, size, window, profile);
+            let counts: Vec<_> = options.plugins.iter().map(count).collect::<Result<_>>()?;
             print!("{size:>8} {window:>6}");
-            for plugin in &options.plugins {
-                print!(
-                    " {:>8}",
-                    count(&plugin.canonicalize()?, size, window, profile)?
-                );
+            for functions in &counts {
+                print!(" {:>8.0}", functions.values().sum::<f64>());
             }
             println!();
+            if options.profile {
+                for (plugin, functions) in options.plugins.iter().zip(&counts) {
+                    print_largest(plugin, functions);
+                }
+            }
         }
     }
     Ok(())
 }
 
-fn count(plugin: &Path, size: usize, window: usize, profile: &Path) -> Result<u64> {
+fn print_largest(plugin: &Path, functions: &Functions) {
+    let total: f64 = functions.values().sum();
+    let mut largest: Vec<_> = functions.iter().collect();
+    largest.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+    println!("{:16}{}", "", plugin.display());
+    for (name, cost) in largest.into_iter().take(PROFILED_FUNCTIONS) {
+        println!("{cost:>24.0} {:>3.0}%  {name}", 100.0 * cost / total);
+    }
+}
+
+fn count(plugin: &Path, size: usize, window: usize, profile: &Path) -> Result<Functions> {
     let status = Command::new("valgrind")
         .args([
             "--quiet",
             "--tool=callgrind",
             "--toggle-collect=measured_rounds",
             "--compress-pos=no",
+            "--compress-strings=no",
+            "--separate-recs=1",
         ])
         .arg(format!("--callgrind-out-file={}", profile.display()))
         .arg(std::env::current_exe()?)
@@ -77,6 +102,9 @@ fn count(plugin: &Path, size: usize, window: usize, profile: &Path) -> Result<u6
         ])
         .arg(plugin)
         .env("NCCL_SOCKET_IFNAME", "lo")
+        // Or else the count would include polls that wait for the strict provider's thread.
+        .env("STRICT_INSTANT", "1")
+        .env("GLIBC_TUNABLES", VECTOR_COPIES)
         .status()
         .context("running valgrind")?;
     ensure!(
@@ -84,59 +112,64 @@ fn count(plugin: &Path, size: usize, window: usize, profile: &Path) -> Result<u6
         "{} failed under callgrind",
         plugin.display()
     );
-    let own = own_instructions(
+    let mut functions = own_instructions(
         &std::fs::read_to_string(profile)?,
         &plugin.to_string_lossy(),
     );
-    Ok(own / (MESSAGES / window * window) as u64)
+    ensure!(
+        !functions.is_empty(),
+        "callgrind saw nothing run in {}",
+        plugin.display()
+    );
+    let messages = (MESSAGES / window * window) as f64;
+    functions.values_mut().for_each(|cost| *cost /= messages);
+    Ok(functions)
 }
 
-/// Sums the calls from this program into `plugin`, less those from `plugin` into a provider.
-fn own_instructions(profile: &str, plugin: &str) -> u64 {
-    let program = std::env::current_exe().unwrap_or_default();
-    let is_fabric = |object: &str| {
-        object != plugin && (object.contains("libfabric.so") || object.ends_with("fi.so"))
+/// The code of each function in `plugin`, and the whole of each call from there into any library
+/// but libfabric and its providers. To callgrind, a jump to another function is a call too.
+fn own_instructions(profile: &str, plugin: &str) -> Functions {
+    let is_counted = |object: &str| {
+        object != plugin && !object.contains("libfabric.so") && !object.ends_with("fi.so")
     };
-    let mut objects = HashMap::new();
-    let (mut caller, mut callee) = ("", None);
-    let (mut entered, mut left) = (0, 0);
+    let cost = |line: &str| line.split(' ').nth(1)?.parse::<f64>().ok();
+    let mut functions = Functions::new();
+    let (mut object, mut function) = ("", "");
+    let (mut called_object, mut called_function) = (None, "");
     let mut lines = profile.lines();
     while let Some(line) = lines.next() {
+        let mut spent = None;
         match line.split_once('=') {
-            // An object's name is given with its number the first time, and by number after that.
-            Some((key @ ("ob" | "cob"), value)) => {
-                let (number, name) = value.split_once(' ').unwrap_or((value, ""));
-                let name = *objects.entry(number).or_insert(name);
-                if key == "ob" {
-                    caller = name
-                } else {
-                    callee = Some(name)
+            Some(("ob", name)) => object = name,
+            Some(("fn", name)) => function = name,
+            Some(("cob", name)) => called_object = Some(name),
+            Some(("cfn", name)) => called_function = name,
+            Some(("calls", _)) => {
+                let inclusive = lines.next().and_then(cost);
+                // A call that names no object stays within the caller's.
+                if called_object.take().is_some_and(is_counted) {
+                    spent = Some(called_function).zip(inclusive);
                 }
             }
-            Some(("calls", _)) => {
-                let cost = lines
-                    .next()
-                    .and_then(|line| line.split(' ').nth(1)?.parse().ok())
-                    .unwrap_or(0u64);
-                match callee.take() {
-                    Some(callee) if callee == plugin && Path::new(caller) == program => {
-                        entered += cost
-                    }
-                    Some(callee) if caller == plugin && is_fabric(callee) => left += cost,
-                    _ => {}
-                }
+            None if line.starts_with(|first: char| first.is_ascii_digit()) => {
+                spent = Some(function).zip(cost(line));
             }
             _ => {}
         }
+        if let Some((name, cost)) = spent.filter(|_| object == plugin) {
+            *functions.entry(name.to_owned()).or_default() += cost;
+        }
     }
-    entered - left
+    functions
 }
 
 fn exchange(plugin: &Path, size: usize, window: usize) -> Result<()> {
     // SAFETY: the user names an ncclNet plugin.
     let plugin = unsafe { Plugin::load(plugin, None) }?;
     let (sending, receiving) = (plugin.init()?, plugin.init()?);
-    let (listener, mut handle) = receiving.listen(0)?;
+    // Two ranks share no endpoint, but a plugin may keep one for each thread.
+    let listening = std::thread::scope(|scope| scope.spawn(|| receiving.listen(0)).join());
+    let (listener, mut handle) = listening.expect("listening panicked")?;
     let (mut sender, mut receiver) = (None, None);
     let (sender, receiver) = loop {
         sender = sender.map_or_else(|| sending.connect(0, &mut handle), |comm| Ok(Some(comm)))?;
