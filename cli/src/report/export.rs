@@ -49,8 +49,8 @@ pub fn read(path: &Path, trace: &mut Trace) -> Result<usize> {
          nsys export --type=sqlite FILE.nsys-rep\n{HOW_TO_RECORD}"
     );
     let damaged = || format!("{name} is damaged or incomplete: export it again");
-    let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)
-        .with_context(damaged)?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let database = Connection::open_with_flags(path, flags).with_context(damaged)?;
     let has = |table| database.table_exists(None, table).with_context(damaged);
     ensure!(
         has("StringIds")?,

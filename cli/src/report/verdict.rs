@@ -80,11 +80,11 @@ impl<'a> Verdict<'a> {
         let mut compared = false;
         let mut findings = Vec::new();
         for host in bulks.chunk_by(|a, b| a.0.host == b.0.host) {
-            for &(rail, bulk) in host {
-                let others = || host.iter().filter(move |(other, _)| *other != rail);
-                let standard = standard(others().map(|other| other.1));
+            let standards = standards(host.iter().map(|&(_, bulk)| bulk));
+            for (&(rail, bulk), standard) in host.iter().zip(standards) {
+                let others = host.iter().filter(|(other, _)| *other != rail);
                 compared |= standard.is_some() && bulk.stripes > 0;
-                let siblings = others().filter(|(other, _)| summary.same_device(rail, *other));
+                let siblings = others.filter(|(other, _)| summary.same_device(rail, *other));
                 if let Some((ratio, text)) = slowness(bulk, standard) {
                     let text = format!("Slow rail: {rail} moves {text} its host's other rails.");
                     findings.push((ratio, rail, text));
@@ -112,9 +112,7 @@ impl<'a> Verdict<'a> {
             .collect();
         let mut compared = false;
         let mut findings = Vec::new();
-        for (&peer, bulk) in &bulks {
-            let others = bulks.iter().filter(|(other, _)| **other != peer);
-            let standard = standard(others.map(|(_, &bulk)| bulk));
+        for ((&peer, bulk), standard) in bulks.iter().zip(standards(bulks.values().copied())) {
             compared |= standard.is_some() && bulk.stripes > 0;
             findings.extend(slowness(*bulk, standard).map(|(ratio, text)| (ratio, peer, text)));
         }
@@ -145,13 +143,23 @@ impl<'a> Verdict<'a> {
     }
 }
 
-/// The one with the median rate: the upper, so that of two others the sound one is taken.
-fn standard(others: impl Iterator<Item = Bulk>) -> Option<Bulk> {
-    let mut others: Vec<_> = others
-        .filter(|bulk| bulk.stripes >= ENOUGH_STRIPES)
+/// For each of `bulks`, the one of the others with the median rate: the upper, so that of two
+/// others the sound one is taken.
+fn standards(bulks: impl ExactSizeIterator<Item = Bulk>) -> Vec<Option<Bulk>> {
+    let count = bulks.len();
+    let mut ranked: Vec<_> = bulks
+        .enumerate()
+        .filter(|(_, bulk)| bulk.stripes >= ENOUGH_STRIPES)
         .collect();
-    others.sort_by_key(|bulk| bulk.rate().map(|rate| rate as u64));
-    others.get(others.len() / 2).copied()
+    ranked.sort_by_key(|(_, bulk)| bulk.rate().map(|rate| rate as u64));
+    let at = |rank: usize| ranked.get(rank).map(|&(_, bulk)| bulk);
+    let mut standards = vec![at(ranked.len() / 2); count];
+    for (rank, &(index, _)) in ranked.iter().enumerate() {
+        // Leaving this one out moves those above it down a rank.
+        let middle = (ranked.len() - 1) / 2;
+        standards[index] = at(middle + usize::from(rank <= middle));
+    }
+    standards
 }
 
 /// If `own` is slow, its share of the standard's rate, and that in words.

@@ -203,6 +203,21 @@ fn a_slow_peer_is_named_across_the_files_of_many_ranks() {
 }
 
 #[test]
+fn the_standard_is_the_upper_median_of_the_others_with_enough_stripes() {
+    let mut export = Export::new("a");
+    for (peer, tenths) in [("b:1", 9), ("c:1", 1), ("d:1", 10), ("e:1", 8), ("f:1", 7)] {
+        export.stream(0, peer, MB / 10 * tenths);
+    }
+    let brief = export.track(0, "g:1");
+    export.add(60, brief, "Send_write_seg", (0, 10 * MS), 2 * MB);
+    let verdict = "Slow peer: traffic to c:1 from a moves 100 MB/s while busy, \
+        11.1% of the 900 MB/s of the other peers.\n\
+        Slow peer: traffic to g:1 from a moves 200 MB/s while busy, \
+        25.0% of the 800 MB/s of the other peers.";
+    assert_verdict(&[&export.path()], verdict);
+}
+
+#[test]
 fn a_failover_is_named_and_abandoned_bytes_are_not_counted() {
     let mut export = Export::new("a");
     export.stream(0, "b:1", MB);
