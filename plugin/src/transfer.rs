@@ -1,11 +1,12 @@
 //! The data path. `S` is the type that a table's version uses for sizes.
 
 use std::ffi::c_int;
+use std::iter;
 use std::ptr;
 
 use nccl_net_sys::slot::{Out, Ptr};
 use nccl_net_sys::{NcclResult, OPTIONAL_RECV_COMPLETION};
-use ofi_transport::{Comm, MemoryHandle, Message, Request};
+use ofi_transport::{Comm, MemoryHandle, Message, Request, Result};
 
 use crate::boundary::{borrow, guard, guard_making};
 
@@ -77,6 +78,18 @@ unsafe fn group<'a, S: Size + Default>(
     })
 }
 
+/// # Safety
+/// `out` can be written.
+#[inline(always)]
+unsafe fn starting<'a>(
+    call: &'static str,
+    out: Out,
+    start: impl FnOnce() -> Result<Option<&'a Request>>,
+) -> NcclResult {
+    // SAFETY: the caller vouches for it.
+    unsafe { guard_making(call, out, || Ok(start()?.map(ptr::from_ref))) }
+}
+
 #[inline]
 pub unsafe extern "C" fn isend<S: Size>(
     comm: Ptr,
@@ -89,12 +102,33 @@ pub unsafe extern "C" fn isend<S: Size>(
 ) -> NcclResult {
     // SAFETY: the comm and the handle are ours, and NCCL passes room for the request.
     unsafe {
-        guard_making("isend", out, || {
-            Ok(borrow::<Comm>(comm, "comm")?
-                .send(message(data, size, tag, memory, profiled_as))?
-                .map(ptr::from_ref))
+        starting("isend", out, || {
+            send(comm, data, size.bytes(), tag, memory, profiled_as)
         })
     }
+}
+
+/// This and `receive` stay out of the guard, which would pass their arguments through memory.
+///
+/// # Safety
+/// As for `borrow` and `message`.
+#[inline(never)]
+unsafe fn send<'a>(
+    comm: Ptr,
+    data: Ptr,
+    size: usize,
+    tag: c_int,
+    memory: Ptr,
+    profiled_as: Ptr,
+) -> Result<Option<&'a Request>> {
+    // SAFETY: the caller vouches for them.
+    let (comm, message) = unsafe {
+        (
+            borrow::<Comm>(comm, "comm")?,
+            message(data, size, tag, memory, profiled_as),
+        )
+    };
+    comm.send(message)
 }
 
 #[inline]
@@ -112,15 +146,29 @@ pub unsafe extern "C" fn irecv<S: Size + Default>(
     // that arrives in `out` is compared but never followed.
     unsafe {
         let flagged = out.read().addr() == OPTIONAL_RECV_COMPLETION;
-        guard_making("irecv", out, || {
-            Ok(borrow::<Comm>(comm, "comm")?
-                .receive(
-                    group(count, data, sizes, tags, memory, profiled_as),
-                    flagged,
-                )?
-                .map(ptr::from_ref))
-        })
+        let mut group = group(count, data, sizes, tags, memory, profiled_as);
+        // The usual group is compiled apart, without its loops.
+        if count == 1
+            && let Some(only) = group.next()
+        {
+            starting("irecv", out, || receive(comm, iter::once(only), flagged))
+        } else {
+            starting("irecv", out, || receive(comm, group, flagged))
+        }
     }
+}
+
+/// # Safety
+/// As for `borrow`.
+#[inline(never)]
+unsafe fn receive<'a>(
+    comm: Ptr,
+    group: impl ExactSizeIterator<Item = Message<'a>>,
+    flagged: bool,
+) -> Result<Option<&'a Request>> {
+    // SAFETY: the caller vouches for it.
+    let comm = unsafe { borrow::<Comm>(comm, "comm") }?;
+    comm.receive(group, flagged)
 }
 
 pub unsafe extern "C" fn iflush(
@@ -133,17 +181,9 @@ pub unsafe extern "C" fn iflush(
 ) -> NcclResult {
     // SAFETY: as in `irecv`.
     unsafe {
-        guard_making("iflush", out, || {
-            Ok(borrow::<Comm>(comm, "comm")?
-                .flush(group(
-                    count,
-                    data,
-                    sizes,
-                    ptr::null_mut(),
-                    memory,
-                    ptr::null_mut(),
-                ))?
-                .map(ptr::from_ref))
+        starting("iflush", out, || {
+            let group = group(count, data, sizes, ptr::null_mut(), memory, ptr::null_mut());
+            borrow::<Comm>(comm, "comm")?.flush(group)
         })
     }
 }

@@ -59,6 +59,16 @@ impl CommTrace {
         self.begin_request(range, fields, 0)
     }
 
+    /// Like `begin`, where even gathering the fields would cost too much when nothing records.
+    #[inline(always)]
+    pub fn begin_with(&self, range: Range, fields: impl FnOnce() -> Fields) -> Option<Span> {
+        if self.records {
+            Some(self.begin(range, fields()))
+        } else {
+            None
+        }
+    }
+
     /// Begins a `Send` or `Recv` that NCCL's profiler sees too, unless `phandle` is 0.
     ///
     /// NCCL passes a handle whether or not it has a profiler, and only its callback can tell.

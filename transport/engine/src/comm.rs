@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use ofi_fabric::MemoryKind;
-use ofi_protocol::{Buffer, CommId, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Posting};
+use ofi_protocol::{Buffer, CommId, Failed, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, Posting};
 use ofi_settings::Settings;
-use ofi_tracing::{CommTrace, Fields, Mark, Range as Traced};
+use ofi_tracing::{CommTrace, Fields, Mark, Range as Traced, Span};
 
 use crate::node::{Core, Node};
 use crate::registry::{DmaBuf, MemoryHandle, Range};
@@ -37,7 +37,6 @@ struct Summary {
 pub(crate) struct Rules {
     pub settings: Arc<Settings>,
     pub gpudirect: bool,
-
     pub max_message: usize,
 }
 
@@ -50,7 +49,6 @@ pub struct Comm {
     rules: Rules,
     requests: Requests,
     flushes: Requests,
-
     /// A bit for each rail that has written to a finished receive since the last flush.
     unflushed: AtomicU8,
 }
@@ -71,7 +69,6 @@ impl Comm {
             rules,
             requests: Requests::default(),
             flushes: Requests::default(),
-
             unflushed: 0.into(),
         }))
     }
@@ -155,32 +152,27 @@ impl Comm {
     }
 
     /// The message's buffer, and how much of it is registered.
-    #[inline]
-    fn locate(&self, message: &Message) -> Result<(Buffer, usize)> {
+    #[inline(always)]
+    fn locate(&self, message: Message) -> Result<(Buffer, usize)> {
         if message.size == 0 {
-            return Ok((
-                Buffer {
-                    address: 1,
-                    region: u32::MAX,
-                },
-                0,
-            ));
+            let (address, region) = (1, u32::MAX);
+            return Ok((Buffer { address, region }, 0));
         }
         let memory = message.memory.filter(|memory| {
             memory.node == self.node_address() && memory.range.sending == self.sending
         });
         match memory.and_then(|memory| memory.locate(message.address)) {
             Some((buffer, room @ 1..)) => Ok((buffer, room.min(message.size))),
-            _ => Err(unregistered(message)),
+            _ => Err(unregistered(message.address, message.size)),
         }
     }
 
     /// `None` means "try again".
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, message: Message) -> Result<Option<&Request>> {
-        let (buffer, size) = self.locate(&message)?;
+        let (buffer, size) = self.locate(message)?;
         if size < message.size || size > self.rules.max_message || !self.sending {
-            return Err(self.refuse_send(&message));
+            return Err(self.refuse_send(message.address, message.size));
         }
         let size = size as u32;
         let summary = Summary {
@@ -189,27 +181,30 @@ impl Comm {
             tag: message.tag,
             profiled_as: message.profiled_as,
         };
-        self.start(summary, |core, request| {
-            core.send(self.id, buffer, size, message.tag, request)
-        })
+        self.start(
+            MAX_SENDS,
+            summary,
+            #[inline(always)]
+            |core, request| core.send(self.id, buffer, size, message.tag, request),
+        )
     }
 
     #[cold]
-    fn refuse_send(&self, message: &Message) -> Error {
+    fn refuse_send(&self, address: usize, size: usize) -> Error {
         if !self.sending {
             Error::argument("isend was called on a receiving comm")
-        } else if message.size > self.rules.max_message {
+        } else if size > self.rules.max_message {
             Error::argument(format_args!(
-                "a message of {} bytes is over the limit of {}",
-                message.size, self.rules.max_message
+                "a message of {size} bytes is over the limit of {}",
+                self.rules.max_message
             ))
         } else {
-            unregistered(message)
+            unregistered(address, size)
         }
     }
 
     /// `flagged` is NCCL's hint that the GPU polls the buffers. `None` means "try again".
-    #[inline]
+    #[inline(always)]
     pub fn receive<'a>(
         &self,
         group: impl ExactSizeIterator<Item = Message<'a>>,
@@ -217,15 +212,13 @@ impl Comm {
     ) -> Result<Option<&Request>> {
         let count = group.len();
         if !(1..=MAX_GROUP).contains(&count) || self.sending {
-            return Err(Error::argument(format_args!(
-                "irecv takes a receiving comm and 1 to {MAX_GROUP} buffers, not {count}"
-            )));
+            return Err(refuse_receive(count));
         }
         let mut postings = arrayvec::ArrayVec::<_, MAX_GROUP>::new();
         let (mut total, mut profiled_as) = (0u32, 0);
         for message in group {
             // A receive's size is only an upper bound, so it may shrink to what can be filled.
-            let (buffer, capacity) = self.locate(&message)?;
+            let (buffer, capacity) = self.locate(message)?;
             let capacity = capacity.min(self.rules.max_message) as u32;
             postings.push(Posting {
                 buffer,
@@ -240,67 +233,78 @@ impl Comm {
             tag: postings[0].tag,
             profiled_as,
         };
-        self.start(summary, |core, request| {
-            core.receive(self.id, &postings, flagged, request)
-        })
+        self.start(
+            MAX_RECEIVES,
+            summary,
+            #[inline(always)]
+            |core, request| core.receive(self.id, &postings[..count], flagged, request),
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(
         &self,
+        limit: usize,
         summary: Summary,
-        post: impl FnOnce(
-            &mut Core,
-            ofi_protocol::Request,
-        ) -> std::result::Result<bool, ofi_protocol::Error>,
+        post: impl FnOnce(&mut Core, ofi_protocol::Request) -> std::result::Result<bool, Failed>,
     ) -> Result<Option<&Request>> {
-        let (limit, range) = if self.sending {
-            (MAX_SENDS, Traced::Send)
-        } else {
-            (MAX_RECEIVES, Traced::Recv)
-        };
-        let Summary {
-            count,
-            bytes,
-            tag,
-            profiled_as,
-        } = summary;
-        let started = self.node.with(|core| {
-            let Some(request) = self.requests.find_free(self, limit) else {
-                return core
-                    .failure(self.id)
-                    .map_or(Ok(None), |error| Err(Error::from(error)));
-            };
-            let seq = if self.trace.is_recording() {
-                core.next_number(self.id, tag)
-            } else {
-                0
-            };
-            request.begin(
-                count,
-                self.node.polls(),
-                self.trace.begin_request(
-                    range,
-                    Fields {
-                        rail: 0,
-                        bytes,
-                        seq,
-                    },
-                    profiled_as,
-                ),
-            );
-            match post(core, request.token()) {
-                Ok(true) => Ok(Some(request)),
-                refused => {
-                    request.withdraw();
-                    Ok(refused.map(|_| None)?)
+        let started = self.node.with(
+            #[inline(always)]
+            |core| {
+                let request = self.requests.find_free(self, limit)?;
+                let span = if self.trace.is_recording() || summary.profiled_as != 0 {
+                    self.begin_span(core, summary.bytes, summary.tag, summary.profiled_as)
+                } else {
+                    None
+                };
+                request.begin(summary.count, self.node.polls(), span);
+                if post(core, request.token()) == Ok(true) {
+                    return Some(request);
                 }
-            }
-        })??;
+                request.withdraw();
+                None
+            },
+        )?;
         if started.is_none() {
-            self.node.poll()?;
+            self.explain_refusal()?;
         }
         Ok(started)
+    }
+
+    #[inline(never)]
+    fn begin_span(
+        &self,
+        core: &mut Core,
+        bytes: u32,
+        tag: i32,
+        profiled_as: usize,
+    ) -> Option<Span> {
+        let range = if self.sending {
+            Traced::Send
+        } else {
+            Traced::Recv
+        };
+        let seq = if self.trace.is_recording() {
+            core.next_number(self.id, tag)
+        } else {
+            0
+        };
+        let fields = Fields {
+            rail: 0,
+            bytes,
+            seq,
+        };
+        Some(self.trace.begin_request(range, fields, profiled_as))
+            .filter(|&span| span != Span::default())
+    }
+
+    /// Either the comm has failed, or there is no room yet, which a poll may make.
+    #[cold]
+    fn explain_refusal(&self) -> Result<()> {
+        match self.node.with(|core| core.failure(self.id))? {
+            Some(error) => Err(error.into()),
+            None => self.node.poll(),
+        }
     }
 
     #[inline]
@@ -330,7 +334,7 @@ impl Comm {
         if settings.cuda_flush_enable {
             return cuda::flush().map(|()| None);
         }
-        let (buffer, _) = self.locate(&last)?;
+        let (buffer, _) = self.locate(last)?;
         self.node.with(|core| {
             let request = self.flushes.find_free(self, MAX_SENDS).ok_or_else(|| {
                 Error::usage(format_args!("over {MAX_SENDS} flushes are unfinished"))
@@ -348,7 +352,7 @@ impl Comm {
             request.begin(
                 1,
                 self.node.polls(),
-                self.trace.begin(Traced::Flush, fields),
+                Some(self.trace.begin(Traced::Flush, fields)),
             );
             for rail in (0..u8::BITS as u8).filter(|rail| rails & 1 << rail != 0) {
                 self.trace.mark(
@@ -389,9 +393,15 @@ impl Drop for Comm {
 }
 
 #[cold]
-fn unregistered(message: &Message) -> Error {
+fn unregistered(address: usize, size: usize) -> Error {
     Error::argument(format_args!(
-        "the {} bytes at {:#x} are not covered by a memory handle of this comm",
-        message.size, message.address
+        "the {size} bytes at {address:#x} are not covered by a memory handle of this comm"
+    ))
+}
+
+#[cold]
+fn refuse_receive(count: usize) -> Error {
+    Error::argument(format_args!(
+        "irecv takes a receiving comm and 1 to {MAX_GROUP} buffers, not {count}"
     ))
 }

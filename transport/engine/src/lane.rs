@@ -26,7 +26,7 @@ impl Lane {
     pub fn drive(&self, chores: bool) -> Option<bool> {
         self.exchange.drive(|port, next, events| {
             let refused = next
-                .filter(|&(link, transfer)| port.transfer(link, transfer, events) == Post::Busy);
+                .filter(|&(link, transfer)| port.transfer(link, &transfer, events) == Post::Busy);
             port.poll(events);
             if chores {
                 port.do_chores(events);
@@ -41,7 +41,7 @@ impl Lane {
         self.exchange.if_idle(Port::prepare_to_sleep)
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn transfer(&self, link: LinkId, transfer: Transfer) {
         self.exchange.push((link, transfer));
         self.worker.wake();
@@ -107,12 +107,13 @@ impl Lanes {
     }
 
     #[inline]
+    pub fn are_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    #[inline]
     pub fn next_event(&self) -> Option<Event> {
-        if self.open.is_empty() {
-            None
-        } else {
-            self.events.pop()
-        }
+        self.are_open().then(|| self.events.pop())?
     }
 }
 

@@ -12,6 +12,7 @@ mod descriptors;
 mod device;
 mod environment;
 mod error;
+mod events;
 mod flush;
 mod frames;
 mod keeper;

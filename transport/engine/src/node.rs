@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ofi_protocol::{Config, PeerId, TICK};
 use parking_lot::Mutex;
 
-use crate::port::Event;
+use crate::events::{dispatch, dispatch_completions, settle};
 use crate::rails::Rails;
 use crate::{Error, Result};
 
@@ -30,13 +30,11 @@ pub(crate) struct Node {
 struct State {
     core: Core,
     next_tick: Instant,
-    flush_deadline: Duration,
 }
 
 impl Node {
     pub fn new(config: Config, rails: Rails) -> Self {
         let state = State {
-            flush_deadline: config.peer_timeout,
             core: Core::new(config, rails),
             next_tick: Instant::now() + TICK,
         };
@@ -48,37 +46,33 @@ impl Node {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Result<T> {
         match &mut *self.state.lock() {
             Some(state) => Ok(action(state)),
-            None => Err(Error::usage(
-                "the plugin has shut down: the communicator is finalized, or the process is exiting",
-            )),
+            None => Err(shut_down()),
         }
     }
 
     /// Calls the protocol, and then gives it the events that the call caused.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Core) -> T) -> Result<T> {
-        self.with_state(|state| {
-            let result = action(&mut state.core);
-            if !state.core.io.events.is_empty() {
-                settle(&mut state.core);
-            }
-            result
-        })
+        self.with_state(
+            #[inline(always)]
+            |state| {
+                let result = action(&mut state.core);
+                if !state.core.io.events.is_empty() {
+                    settle(&mut state.core);
+                }
+                result
+            },
+        )
     }
 
     /// Like `with`, after a poll that also drives connection set-up, and with a flush at the end.
     pub fn with_attention<T>(&self, action: impl FnOnce(&mut Core) -> T) -> Result<T> {
         self.with_state(|state| {
-            let rails = &mut state.core.io;
-            rails
-                .ports
-                .iter_mut()
-                .for_each(|port| port.poll_connections(&mut rails.events));
-            self.progress(state);
+            self.progress(state, true);
             let result = action(&mut state.core);
             settle(&mut state.core);
             result
@@ -99,34 +93,49 @@ impl Node {
         self.polls.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn poll(&self) -> Result<()> {
-        self.with_state(|state| self.progress(state)).map(drop)
+        self.with_state(
+            #[inline(always)]
+            |state| {
+                self.progress(state, false);
+            },
+        )
     }
 
-    /// Returns whether anything happened.
-    fn progress(&self, state: &mut State) -> bool {
+    /// Returns whether anything happened. `attentive` also looks for connections that nobody expects.
+    #[inline(always)]
+    fn progress(&self, state: &mut State, attentive: bool) -> bool {
         self.polls.store(self.polls().wrapping_add(1), Relaxed);
-        state.core.flush();
-        let rails = &mut state.core.io;
-        for port in &mut rails.ports {
-            port.poll(&mut rails.events);
-            if port.is_connecting() {
-                port.poll_connections(&mut rails.events);
+        let core = &mut state.core;
+        core.flush_due();
+        let mut eventful = false;
+        for rail in 0..core.io.ports.len() {
+            let rails = &mut core.io;
+            let port = &mut rails.ports[rail];
+            if port.read(&mut rails.events) {
+                eventful = true;
+                dispatch_completions(core, rail);
+            }
+            let rails = &mut core.io;
+            if attentive || rails.ports[rail].is_connecting() {
+                rails.ports[rail].poll_connections(&mut rails.events);
             }
         }
-        if !rails.flushes.is_empty() {
-            rails.post_flushes();
+        if !core.io.flushes.is_empty() {
+            core.io.post_flushes();
         }
-        let mut eventful = dispatch(&mut state.core);
+        if !core.io.events.is_empty() || core.io.lanes.are_open() {
+            eventful |= dispatch(core);
+        }
         if self.chores_due.load(Relaxed) {
             self.chores_due.store(false, Relaxed);
             eventful |= state.do_chores();
             settle(&mut state.core);
         } else if eventful {
-            state.core.flush_urgent();
-            if !state.core.io.events.is_empty() {
-                settle(&mut state.core);
+            core.flush_due();
+            if !core.io.events.is_empty() {
+                settle(core);
             }
         }
         eventful
@@ -138,7 +147,7 @@ impl Node {
         let unattended = self.polls() == self.polls_tended.load(Relaxed);
         let eventful = unattended
             && self
-                .with_state(|state| self.progress(state))
+                .with_state(|state| self.progress(state, false))
                 .unwrap_or(false);
         self.polls_tended.store(self.polls(), Relaxed);
         eventful
@@ -184,7 +193,8 @@ impl State {
             .ports
             .iter_mut()
             .for_each(|port| port.do_chores(&mut rails.events));
-        if let Some((comm, cause)) = rails.watch_flushes(self.flush_deadline) {
+        let deadline = self.core.config().peer_timeout;
+        if let Some((comm, cause)) = self.core.io.watch_flushes(deadline) {
             self.core.abort(comm, ofi_protocol::Error::Flush { cause });
         }
         let eventful = dispatch(&mut self.core);
@@ -198,54 +208,9 @@ impl State {
     }
 }
 
-/// Flushes and dispatches until neither gives the other more to do.
-fn settle(core: &mut Core) {
-    dispatch(core);
-    core.flush();
-    // A fabric that fails every post would keep this going, so the rest waits for the next poll.
-    if dispatch(core) {
-        core.flush();
-        dispatch(core);
-    }
-}
-
-/// Gives the protocol every waiting event. Returns whether there were any.
-fn dispatch(core: &mut Core) -> bool {
-    let mut eventful = false;
-    while let Some(event) = core
-        .io
-        .events
-        .pop_front()
-        .or_else(|| core.io.lanes.next_event())
-    {
-        eventful = true;
-        match event {
-            Event::Frame { rail, slot, len } => {
-                let start = core.io.ports[usize::from(rail)].frame_at(slot);
-                // SAFETY: the provider has filled the buffer, which stays ours until it is recycled.
-                core.on_frame(rail, unsafe {
-                    std::slice::from_raw_parts(start, len as usize)
-                });
-                core.io.ports[usize::from(rail)].recycle(slot);
-            }
-            Event::FrameSent { frame, receipt } => {
-                core.io.frames.end_send(frame);
-                receipt
-                    .into_iter()
-                    .for_each(|receipt| core.on_frame_sent(receipt));
-            }
-            Event::StripeSent(id) => core.on_stripe_sent(id, Ok(())),
-            Event::StripeFailed(id, fault) => core.on_stripe_sent(id, Err(*fault)),
-            Event::Landed { rail, immediate } => core.on_landed(rail, immediate),
-            Event::Flushed { flush, rail } => core.io.on_flushed(flush, rail),
-            Event::FlushFailed { flush, rail, fault } => {
-                core.io.flushes.on_failure(flush, rail, fault)
-            }
-            Event::Call(call) => core.on_call(call.0, &call.1, call.2),
-            Event::Up(link) => core.on_link_up(link),
-            Event::Down(link, fault) => core.on_link_down(link, *fault),
-            Event::Closed(link) => core.on_link_closed(link),
-        }
-    }
-    eventful
+#[cold]
+fn shut_down() -> Error {
+    Error::usage(
+        "the plugin has shut down: the communicator is finalized, or the process is exiting",
+    )
 }

@@ -1,30 +1,45 @@
 //! Copying into memory that a GPU is polling.
 
+/// Stored whole when aligned, on x86 with AVX; Arm stores each of its halves whole.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Vector = std::arch::aarch64::uint64x2_t;
+
 /// Copies `bytes` to `to`, storing each aligned 8-byte word at once. `memcpy` promises no such thing.
 ///
 /// # Safety
 /// `to` is valid for that many bytes, and does not overlap them.
-#[inline]
-pub(crate) unsafe fn place(bytes: &[u8], to: *mut u8) {
-    let (head, rest) = bytes.split_at(to.align_offset(size_of::<u64>()).min(bytes.len()));
-    let (words, tail) = rest.as_chunks();
-    // SAFETY: the three parts together are as long as `bytes`, and the words start aligned.
+#[inline(always)]
+pub(crate) unsafe fn place(mut bytes: &[u8], mut to: *mut u8) {
+    // SAFETY: each step takes from `bytes` as much as it moves `to`, which the steps before it align.
     unsafe {
-        place_bytes(head, to);
-        let aligned = to.add(head.len()).cast::<u64>();
-        for (index, word) in words.iter().enumerate() {
-            aligned.add(index).write_volatile(u64::from_ne_bytes(*word));
+        if !to.cast::<Vector>().is_aligned() {
+            let to_word = to.align_offset(align_of::<u64>());
+            copy_as::<u8>(&mut bytes, &mut to, to_word);
+            let to_vector = to.align_offset(align_of::<Vector>());
+            copy_as::<u64>(&mut bytes, &mut to, to_vector);
         }
-        place_bytes(tail, aligned.add(words.len()).cast());
+        copy_as::<Vector>(&mut bytes, &mut to, usize::MAX);
+        copy_as::<u64>(&mut bytes, &mut to, size_of::<u64>());
+        copy_as::<u8>(&mut bytes, &mut to, size_of::<u64>() - 1);
     }
 }
 
-#[inline]
-unsafe fn place_bytes(bytes: &[u8], to: *mut u8) {
-    for (index, &byte) in bytes.iter().enumerate() {
-        // SAFETY: as for `place`.
-        unsafe { to.add(index).write_volatile(byte) };
+/// Copies as many `T`s as fit in `bytes` and in `limit`, and steps past them.
+///
+/// # Safety
+/// As for `place`. Any bytes are a valid `T`, and `to` is aligned for one if one is copied.
+#[inline(always)]
+unsafe fn copy_as<T>(bytes: &mut &[u8], to: &mut *mut u8, limit: usize) {
+    let count = bytes.len().min(limit) / size_of::<T>();
+    let (from, into) = (bytes.as_ptr().cast::<T>(), to.cast::<T>());
+    for index in 0..count {
+        // SAFETY: the caller vouches for it.
+        unsafe { into.add(index).write_volatile(from.add(index).read_unaligned()) };
     }
+    *bytes = &bytes[count * size_of::<T>()..];
+    *to = to.wrapping_add(count * size_of::<T>());
 }
 
 #[cfg(test)]

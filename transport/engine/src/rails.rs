@@ -266,11 +266,11 @@ impl Io for Rails {
     }
 
     #[inline]
-    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Post {
+    fn transfer(&mut self, link: LinkId, transfer: &Transfer) -> Post {
         match Self::home(&self.homes, link) {
             Home::Main(rail) => self.ports[*rail].transfer(link, transfer, &mut self.events),
             Home::Lane(lane) => {
-                lane.transfer(link, transfer);
+                lane.transfer(link, *transfer);
                 Post::Pending
             }
         }

@@ -5,16 +5,15 @@
 mod status;
 
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{self, AtomicU32, AtomicUsize};
+use std::sync::atomic::{self, AtomicPtr, AtomicU32};
 
 use crossbeam_utils::atomic::AtomicCell;
-use ofi_protocol::MAX_SENDS;
 use ofi_tracing::Span;
+use parking_lot::Mutex;
 
 use self::status::{Outcome, Status};
-use crate::{Comm, Result};
+use crate::{Comm, Error, Result};
 
 /// Requests that are allocated together, when all before them are in use.
 const CHUNK: usize = 8;
@@ -25,12 +24,14 @@ pub struct Request {
     polls: AtomicU32,
     span: AtomicCell<Word>,
     comm: NonNull<Comm>,
+    /// The next in its ring.
+    next: AtomicPtr<Request>,
 }
 
 /// Aligned like a `u64`, without which `AtomicCell` would take a lock.
 #[derive(Clone, Copy, Default)]
 #[repr(align(8))]
-struct Word(Span);
+struct Word(Option<Span>);
 
 const _: () = assert!(AtomicCell::<Word>::is_lock_free());
 
@@ -54,7 +55,7 @@ impl Request {
     }
 
     #[inline]
-    pub(crate) fn begin(&self, count: usize, polls: u32, span: Span) {
+    pub(crate) fn begin(&self, count: usize, polls: u32, span: Option<Span>) {
         self.polls.store(polls, Relaxed);
         self.span.store(Word(span));
         self.status.begin(count);
@@ -62,7 +63,7 @@ impl Request {
 
     /// Takes back a request that the caller was never given.
     pub(crate) fn withdraw(&self) {
-        self.comm().trace.abandon(self.span.load().0);
+        (self.comm().trace).abandon(self.span.load().0.unwrap_or_default());
         self.status.free();
     }
 
@@ -82,7 +83,7 @@ impl Request {
     }
 
     /// If the request is done, passes each buffer's size to `report`, frees it and returns true.
-    #[inline]
+    #[inline(always)]
     pub fn test(&self, report: impl FnMut(usize, u32)) -> Result<bool> {
         let comm = self.comm();
         if self.status.is_pending() {
@@ -93,55 +94,79 @@ impl Request {
             self.polls.store(comm.node.polls(), Relaxed);
         }
         let conclude = |total, rails| {
-            comm.trace.end(self.span.load().0, total);
+            if let Some(span) = self.span.load().0 {
+                comm.trace.end(span, total);
+            }
             comm.note_written(rails);
         };
         match self.status.collect(report, conclude) {
             Outcome::Pending => Ok(false),
             Outcome::Done => Ok(true),
             Outcome::Failed => Err(comm.failure()),
-            Outcome::Free => Err(crate::Error::argument(
-                "test was called on a request that it had already reported done",
-            )),
+            Outcome::Free => Err(tested_twice()),
         }
     }
 }
 
-/// A comm's requests. They never move, since NCCL holds their addresses.
+#[cold]
+fn tested_twice() -> Error {
+    Error::argument("test was called on a request that it had already reported done")
+}
+
+/// A comm's requests, linked in a ring. They never move, since NCCL holds their addresses.
 #[derive(Default)]
 pub(crate) struct Requests {
-    chunks: [OnceLock<Box<[Request; CHUNK]>>; MAX_SENDS / CHUNK],
-    len: AtomicUsize,
-    /// Where the search for a free one starts.
-    next: AtomicUsize,
+    /// The one that was handed out last, or null.
+    latest: AtomicPtr<Request>,
+    chunks: Mutex<Vec<Vec<Request>>>,
 }
 
 impl Requests {
     /// A free request, unless `limit` are in use. Call it, and `begin`, under the node's lock.
-    #[inline]
+    #[inline(always)]
     pub fn find_free(&self, comm: &Comm, limit: usize) -> Option<&Request> {
-        let (len, mut index) = (self.len.load(Relaxed), self.next.load(Relaxed));
-        for _ in 0..len {
-            let request = &self.chunks[index / CHUNK].get()?[index % CHUNK];
-            index = if index + 1 == len { 0 } else { index + 1 };
-            if request.status.is_free() {
-                self.next.store(index, Relaxed);
-                return Some(request);
-            }
-        }
-        (len < limit).then(|| self.grow(comm, len))
+        // Requests mostly end in the order in which they began.
+        let oldest = self.advance().filter(|request| request.status.is_free());
+        oldest.or_else(|| self.search(comm, limit))
+    }
+
+    #[inline(always)]
+    fn advance(&self) -> Option<&Request> {
+        // SAFETY: the pointers lead into `chunks`, whose requests last as long as `self`.
+        let next = unsafe { &*self.latest.load(Relaxed).as_ref()?.next.load(Relaxed) };
+        self.latest.store(ptr::from_ref(next).cast_mut(), Relaxed);
+        Some(next)
     }
 
     #[cold]
-    fn grow(&self, comm: &Comm, len: usize) -> &Request {
+    fn search(&self, comm: &Comm, limit: usize) -> Option<&Request> {
+        let mut chunks = self.chunks.lock();
+        let len = chunks.len() * CHUNK;
+        // With the step just taken this is a full turn, which leaves the oldest next.
+        let mut others = (1..len).filter_map(|_| self.advance());
+        if let Some(free) = others.find(|request| request.status.is_free()) {
+            return Some(free);
+        } else if len >= limit {
+            return None;
+        }
         let new = |_| Request {
             status: Status::default(),
             polls: 0.into(),
             span: AtomicCell::default(),
             comm: comm.into(),
+            next: AtomicPtr::default(),
         };
-        self.len.store(len + CHUNK, Relaxed);
-        self.next.store(len + 1, Relaxed);
-        &self.chunks[len / CHUNK].get_or_init(|| Box::new(std::array::from_fn(new)))[0]
+        chunks.push((0..CHUNK).map(new).collect());
+        let chunk = &chunks[len / CHUNK];
+        let address = |index: usize| ptr::from_ref(&chunk[index]).cast_mut();
+        // SAFETY: as in `advance`.
+        let latest = unsafe { self.latest.load(Relaxed).as_ref() };
+        let oldest = latest.map_or(address(0), |latest| latest.next.swap(address(0), Relaxed));
+        for (request, next) in chunk.iter().zip((1..CHUNK).map(address).chain([oldest])) {
+            request.next.store(next, Relaxed);
+        }
+        self.latest.store(address(0), Relaxed);
+        // SAFETY: as in `advance`.
+        unsafe { address(0).as_ref() }
     }
 }

@@ -200,7 +200,6 @@ impl Runtime {
         Rules {
             settings: self.settings.clone(),
             gpudirect: self.provider.gpudirect,
-
             max_message: self.provider.limits.message,
         }
     }

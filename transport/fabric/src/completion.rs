@@ -46,9 +46,34 @@ pub struct Failure {
     pub detail: String,
 }
 
-pub enum Read<'a> {
-    Completions(&'a [Completion]),
-    Failure(Failure),
+/// What one read of a queue found, and how much of that has been taken.
+pub struct Batch {
+    room: [MaybeUninit<Completion>; 32],
+    taken: usize,
+    filled: usize,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self {
+            room: [const { MaybeUninit::uninit() }; _],
+            taken: 0,
+            filled: 0,
+        }
+    }
+}
+
+impl Batch {
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<&Completion> {
+        let next = self
+            .room
+            .get(self.taken)
+            .filter(|_| self.taken < self.filled)?;
+        self.taken += 1;
+        // SAFETY: the provider has filled that many entries.
+        Some(unsafe { next.assume_init_ref() })
+    }
 }
 
 impl CompletionQueue {
@@ -71,30 +96,26 @@ impl CompletionQueue {
         }))
     }
 
-    /// Drives progress, and takes what is at the head of the queue.
-    #[inline]
-    pub fn read<'a>(&self, room: &'a mut [MaybeUninit<Completion>]) -> Result<Read<'a>> {
-        let queue = self.fid.ptr();
+    /// Drives progress, and replaces `batch` with the head of the queue. Returns whether there was
+    /// any. Pass an error to `explain`.
+    #[inline(always)]
+    pub fn read(&self, batch: &mut Batch) -> Result<bool> {
+        let (queue, room) = (self.fid.ptr(), &mut batch.room);
         // SAFETY: `room` has space for that many entries of the queue's format.
         let result =
             unsafe { call!(queue => ops.read(queue, room.as_mut_ptr().cast(), room.len())) };
-        match check("fi_cq_read", result) {
-            // SAFETY: the provider has filled `count` entries.
-            Ok(count) => Ok(Read::Completions(unsafe {
-                std::slice::from_raw_parts(room.as_ptr().cast(), count)
-            })),
-            Err(Error {
-                code: libc::EAGAIN, ..
-            }) => Ok(Read::Completions(&[])),
-            Err(Error {
-                code: FI_EAVAIL, ..
-            }) => self.read_failure().map(Read::Failure),
-            Err(error) => Err(error),
+        if result == -(libc::EAGAIN as isize) {
+            return Ok(false);
         }
+        (batch.filled, batch.taken) = (check("fi_cq_read", result)?, 0);
+        Ok(batch.filled > 0)
     }
 
-    #[cold]
-    fn read_failure(&self) -> Result<Failure> {
+    /// The failed operation behind an error of `read`, if that is what it was.
+    pub fn explain(&self, error: Error) -> Result<Failure> {
+        if error.code != FI_EAVAIL {
+            return Err(error);
+        }
         let queue = self.fid.ptr();
         let mut padded = PaddedCqErrEntry::default();
         // SAFETY: the entry is zeroed, and as large as any release writes.

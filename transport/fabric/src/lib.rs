@@ -25,7 +25,7 @@ mod region;
 mod transfer;
 
 pub use address::Name;
-pub use completion::{Completion, CompletionQueue, Failure, Read};
+pub use completion::{Batch, Completion, CompletionQueue, Failure};
 pub use connection::{ConnectionEvent, ConnectionRequest, EventQueue, Listener};
 pub use context::{Context, Contexts};
 pub use domain::{Domain, Fabric};

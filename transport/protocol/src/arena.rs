@@ -16,12 +16,14 @@ macro_rules! ids {
         pub struct $name(pub u32);
 
         impl From<u32> for $name {
+            #[inline]
             fn from(id: u32) -> Self {
                 Self(id)
             }
         }
 
         impl From<$name> for u32 {
+            #[inline]
             fn from(id: $name) -> u32 {
                 id.0
             }
@@ -35,26 +37,37 @@ ids!(
 
 impl LinkId {
     /// A small number that no other open link has.
+    #[inline]
     pub fn index(self) -> usize {
         index_of(self.0)
     }
 }
 
+#[inline(always)]
 fn index_of(id: u32) -> usize {
     id as usize % CAPACITY
 }
 
 pub(crate) struct Arena<K, V> {
-    entries: Vec<(u32, Option<V>)>,
-    free: Vec<u32>,
+    entries: Vec<Entry<V>>,
+    /// The entry that was freed last, or one past the end.
+    free: u32,
+    len: usize,
     key: PhantomData<K>,
+}
+
+struct Entry<V> {
+    id: u32,
+    next_free: u32,
+    value: Option<V>,
 }
 
 impl<K, V> Default for Arena<K, V> {
     fn default() -> Self {
         Self {
             entries: Vec::new(),
-            free: Vec::new(),
+            free: 0,
+            len: 0,
             key: PhantomData,
         }
     }
@@ -62,69 +75,94 @@ impl<K, V> Default for Arena<K, V> {
 
 impl<K: Copy + From<u32> + Into<u32>, V> Arena<K, V> {
     pub fn len(&self) -> usize {
-        self.entries.len() - self.free.len()
+        self.len
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.len() == self.free.len()
+        self.len == 0
     }
 
     pub fn has_room_for(&self, count: usize) -> bool {
-        self.len() + count <= CAPACITY
+        self.len <= CAPACITY - count
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: V) -> K {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let (id, slot) = &mut self.entries[index as usize];
-        *id = id
-            .checked_add(1 << INDEX_BITS)
-            .unwrap_or(index | 1 << INDEX_BITS);
-        *slot = Some(value);
-        K::from(*id)
+        self.insert_with(|_| value).0
+    }
+
+    /// Builds the value in its place, which spares a large one a copy.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce(K) -> V) -> (K, &mut V) {
+        let index = self.free;
+        if index as usize >= self.entries.len() {
+            self.grow();
+        }
+        let entry = &mut self.entries[index as usize];
+        (self.free, self.len) = (entry.next_free, self.len + 1);
+        entry.id = (entry.id.checked_add(1 << INDEX_BITS)).unwrap_or(index | 1 << INDEX_BITS);
+        let id = K::from(entry.id);
+        (id, entry.value.insert(make(id)))
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
+    fn grow(&mut self) {
         assert!(self.entries.len() < CAPACITY, "a table outgrew its ids");
-        let index = self.entries.len() as u32;
-        self.entries.push((index, None));
-        index
+        let id = self.entries.len() as u32;
+        self.entries.push(Entry {
+            id,
+            next_free: id + 1,
+            value: None,
+        });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: K) -> Option<&V> {
-        let (id, slot) = self.entries.get(index_of(key.into()))?;
-        slot.as_ref().filter(|_| *id == key.into())
+        match self.entries.get(index_of(key.into())) {
+            Some(Entry {
+                id,
+                value: Some(value),
+                ..
+            }) if *id == key.into() => Some(value),
+            _ => None,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, key: K) -> Option<&mut V> {
-        let (id, slot) = self.entries.get_mut(index_of(key.into()))?;
-        slot.as_mut().filter(|_| *id == key.into())
+        match self.entries.get_mut(index_of(key.into())) {
+            Some(Entry {
+                id,
+                value: Some(value),
+                ..
+            }) if *id == key.into() => Some(value),
+            _ => None,
+        }
     }
 
-    /// The live id that shares `partial`'s index, whatever its generation.
-    pub fn occupant(&self, partial: u32) -> Option<K> {
-        let (id, slot) = self.entries.get(index_of(partial))?;
-        slot.as_ref().map(|_| K::from(*id))
+    /// The entry that shares `partial`'s index, whatever its generation.
+    #[inline(always)]
+    pub fn occupant(&mut self, partial: u32) -> Option<(K, &mut V)> {
+        let entry = self.entries.get_mut(index_of(partial))?;
+        Some((K::from(entry.id), entry.value.as_mut()?))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: K) -> Option<V> {
         let index = index_of(key.into());
-        let (id, slot) = self.entries.get_mut(index)?;
-        if *id != key.into() || slot.is_none() {
+        let entry = self.entries.get_mut(index)?;
+        if entry.id != key.into() || entry.value.is_none() {
             return None;
         }
-        self.free.push(index as u32);
-        slot.take()
+        entry.next_free = std::mem::replace(&mut self.free, index as u32);
+        self.len -= 1;
+        entry.value.take()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (K, &V)> {
         self.entries
             .iter()
-            .filter_map(|(id, slot)| Some((K::from(*id), slot.as_ref()?)))
+            .filter_map(|entry| Some((K::from(entry.id), entry.value.as_ref()?)))
     }
 
     /// The matching ids, collected so that the caller may change the table as it goes.
@@ -139,17 +177,22 @@ impl<K: Copy + From<u32> + Into<u32>, V> Arena<K, V> {
 impl<K: Copy + From<u32> + Into<u32>, V> Index<K> for Arena<K, V> {
     type Output = V;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: K) -> &V {
-        self.get(key).expect("a stale id")
+        self.get(key).unwrap_or_else(|| stale())
     }
 }
 
 impl<K: Copy + From<u32> + Into<u32>, V> IndexMut<K> for Arena<K, V> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: K) -> &mut V {
-        self.get_mut(key).expect("a stale id")
+        self.get_mut(key).unwrap_or_else(|| stale())
     }
+}
+
+#[cold]
+fn stale() -> ! {
+    panic!("a stale id")
 }
 
 #[cfg(test)]

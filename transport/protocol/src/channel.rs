@@ -20,15 +20,16 @@ pub(crate) const MIN_CAPACITY: usize = 1024;
 struct Outgoing<F> {
     frame: F,
     len: usize,
-    /// Has been sent, so takes no more records.
-    sealed: bool,
+    sent: bool,
     /// The fabric may be reading this buffer.
     lent: bool,
     departed: bool,
 }
 
 pub(crate) struct Outbox<F> {
+    /// The frames that take no more records, and the one after them that does.
     frames: VecDeque<Outgoing<F>>,
+    open: Option<Outgoing<F>>,
     /// The sequence number of `frames[0]`.
     first: u32,
     /// How many of `frames`, from the front, are posted and have left this process.
@@ -42,6 +43,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
     pub fn new() -> Self {
         Self {
             frames: VecDeque::new(),
+            open: None,
             first: FIRST_COUNT,
             posted: 0,
             departed: 0,
@@ -51,7 +53,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
     }
 
     /// Appends a record, and returns the room for its payload.
-    #[inline]
+    #[inline(always)]
     pub fn push<R: Fields>(
         &mut self,
         io: &mut impl Io<Frame = F>,
@@ -59,89 +61,105 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
         payload: usize,
     ) -> &mut [u8] {
         let len = R::SIZE + payload;
-        if !self
-            .frames
-            .back()
-            .is_some_and(|last| !last.sealed && last.len + len <= self.capacity)
-        {
-            let frame = io.new_frame();
-            self.frames.push_back(Outgoing {
-                frame,
-                len: Header::SIZE,
-                sealed: false,
-                lent: false,
-                departed: false,
-            });
-            self.bytes += Header::SIZE;
-        }
-        let last = self.frames.back_mut().expect("a frame is open");
-        let start = last.len;
-        last.len += len;
-        self.bytes += len;
-        record.encode(&mut last.frame[start..start + len])
+        let fits = (self.open.as_ref()).is_some_and(|open| open.len + len <= self.capacity);
+        let open = match fits {
+            true => self.open.as_mut().expect("just seen"),
+            false => self.open_frame(io),
+        };
+        let start = open.len;
+        open.len += len;
+        record.encode(&mut open.frame[start..][..len])
     }
 
+    /// Whether a record of this length would start another frame behind the open one.
+    #[inline(always)]
+    pub fn is_too_full_for(&self, len: usize) -> bool {
+        (self.open.as_ref()).is_some_and(|open| open.len + len > self.capacity)
+    }
+
+    #[inline(never)]
+    fn open_frame(&mut self, io: &mut impl Io<Frame = F>) -> &mut Outgoing<F> {
+        self.close_frame();
+        self.open.insert(Outgoing {
+            frame: io.new_frame(),
+            len: Header::SIZE,
+            sent: false,
+            lent: false,
+            departed: false,
+        })
+    }
+
+    #[inline(always)]
+    fn close_frame(&mut self) {
+        if let Some(open) = self.open.take() {
+            self.bytes += open.len;
+            self.frames.push_back(open);
+        }
+    }
+
+    #[inline]
     pub fn has_room(&self) -> bool {
         self.frames.len() < WINDOW && self.bytes < WINDOW_BYTES
     }
 
     pub fn is_empty(&self) -> bool {
-        self.frames.is_empty()
+        self.frames.is_empty() && self.open.is_none()
     }
 
+    #[inline]
     pub fn oldest(&self) -> u32 {
         self.first
     }
 
-    /// The frame that took the latest record.
+    /// The frame that took the record just pushed.
+    #[inline]
     pub fn newest(&self) -> u32 {
-        self.first
-            .wrapping_add(self.frames.len() as u32)
-            .wrapping_sub(1)
+        self.first.wrapping_add(self.frames.len() as u32)
     }
 
+    #[inline]
     pub fn has_departed(&self, sequence: u32) -> bool {
         precedes(sequence, self.first.wrapping_add(self.departed as u32))
     }
 
+    #[inline]
     pub fn can_transmit(&self) -> bool {
-        self.posted < self.frames.len().min(WINDOW)
+        (self.open.is_some() || self.posted < self.frames.len()) && self.posted < WINDOW
     }
 
     /// Posts frames until the window or the link is full.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(
         &mut self,
         io: &mut impl Io<Frame = F>,
         link: LinkId,
         peer: PeerId,
-        mut header: Header,
+        header: Header,
     ) -> bool {
         let before = self.posted;
-        while self.can_transmit() {
-            let next = &mut self.frames[self.posted];
+        while self.posted < WINDOW {
+            let is_open = self.posted == self.frames.len();
+            let Some(next) = self.frames.get_mut(self.posted).or(self.open.as_mut()) else {
+                break;
+            };
             if next.lent {
                 next.move_to_fresh_buffer(io);
             }
-            header.sequence = self.first.wrapping_add(self.posted as u32);
-            next.frame[..Header::SIZE].copy_from_slice(header.as_bytes());
-            let post = io.send_frame(
-                link,
-                &next.frame,
-                next.len,
-                Receipt {
-                    peer,
-                    sequence: header.sequence,
-                },
-            );
+            let sequence = self.first.wrapping_add(self.posted as u32);
+            next.frame[..Header::SIZE].copy_from_slice(Header { sequence, ..header }.as_bytes());
+            let post = io.send_frame(link, &next.frame, next.len, Receipt { peer, sequence });
             if post == Post::Busy {
                 break;
             }
-            (next.sealed, next.lent) = (true, true);
+            (next.sent, next.lent) = (true, true);
+            next.departed |= post == Post::Done;
+            self.departed += usize::from(next.departed && self.departed == self.posted);
             self.posted += 1;
-            if post == Post::Done {
-                self.note_departure(header.sequence);
+            if is_open {
+                self.close_frame();
+                break;
             }
+            self.count_departed();
         }
         self.posted > before
     }
@@ -154,11 +172,12 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
         {
             frame.departed = true;
         }
-        while self
-            .frames
-            .get(self.departed)
-            .is_some_and(|frame| frame.departed)
-        {
+        self.count_departed();
+    }
+
+    #[inline]
+    fn count_departed(&mut self) {
+        while (self.frames.get(self.departed)).is_some_and(|frame| frame.departed) {
             self.departed += 1;
         }
     }
@@ -170,7 +189,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
         if !self
             .frames
             .get(count.wrapping_sub(1))
-            .is_some_and(|frame| frame.sealed)
+            .is_some_and(|frame| frame.sent)
         {
             return false;
         }
@@ -182,7 +201,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
         self.first = next;
         self.posted = self.posted.saturating_sub(count);
         self.departed = self.departed.saturating_sub(count);
-        self.note_departure(next.wrapping_sub(1));
+        self.count_departed();
         true
     }
 
@@ -194,6 +213,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Outbox<F> {
     pub fn discard(self, io: &mut impl Io<Frame = F>) {
         self.frames
             .into_iter()
+            .chain(self.open)
             .for_each(|outgoing| io.recycle(outgoing.frame));
     }
 }
@@ -230,12 +250,20 @@ impl Inbox {
     }
 
     /// Whether these records are next. If they are early, a copy is kept for `take_next`.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, sequence: u32, records: &[u8]) -> bool {
-        let ahead = sequence.wrapping_sub(self.expected) as usize;
-        if ahead == 0 {
+        let is_next = sequence == self.expected;
+        if is_next {
             self.advance(records.len());
-        } else if ahead >= WINDOW {
+        } else {
+            self.hold(sequence, records);
+        }
+        is_next
+    }
+
+    #[cold]
+    fn hold(&mut self, sequence: u32, records: &[u8]) {
+        if sequence.wrapping_sub(self.expected) as usize >= WINDOW {
             // A duplicate: the sender has missed an acknowledgement.
             self.frames = WINDOW;
         } else if self.out_of_turn.iter().all(|(held, _)| *held != sequence) {
@@ -243,10 +271,13 @@ impl Inbox {
             records.clone_into(&mut copy);
             self.out_of_turn.push((sequence, copy));
         }
-        ahead == 0
     }
 
     #[inline]
+    pub fn holds_any(&self) -> bool {
+        !self.out_of_turn.is_empty()
+    }
+
     pub fn take_next(&mut self) -> Option<Vec<u8>> {
         let position = self
             .out_of_turn
@@ -261,12 +292,14 @@ impl Inbox {
         self.spare.push(records);
     }
 
+    #[inline]
     fn advance(&mut self, bytes: usize) {
         self.expected = self.expected.wrapping_add(1);
         self.frames += 1;
         self.bytes += bytes;
     }
 
+    #[inline]
     pub fn expected(&self) -> u32 {
         self.expected
     }
@@ -276,82 +309,13 @@ impl Inbox {
     }
 
     /// Whether the sender would soon run out of window.
+    #[inline]
     pub fn must_acknowledge(&self) -> bool {
         self.frames >= WINDOW / 4 || self.bytes >= WINDOW_BYTES / 4
     }
 
+    #[inline]
     pub fn note_acknowledged(&mut self) {
         (self.frames, self.bytes) = (0, 0);
-    }
-}
-
-/// Bounds the bytes of eager messages that wait at a peer for their receives.
-pub(crate) struct Credit {
-    spent: u32,
-    regained: u32,
-    received: u32,
-    consumed: u32,
-    reported: u32,
-}
-
-impl Credit {
-    const BUDGET: u32 = 4 << 20;
-    /// Charged for each message, so that empty ones are bounded too.
-    const OVERHEAD: u32 = 256;
-
-    pub fn new() -> Self {
-        let start = u32::MAX - Self::BUDGET / 64;
-        Self {
-            spent: start,
-            regained: start,
-            received: start,
-            consumed: start,
-            reported: start,
-        }
-    }
-
-    pub fn spend(&mut self, size: u32) -> bool {
-        Self::charge(&mut self.spent, self.regained, size)
-    }
-
-    /// Takes back what was spent on a message that never left.
-    pub fn refund(&mut self, size: u32) {
-        self.spent = self.spent.wrapping_sub(size + Self::OVERHEAD);
-    }
-
-    pub fn regain(&mut self, total: u32) {
-        if precedes(self.regained, total) {
-            self.regained = total;
-        }
-    }
-
-    /// False if the peer has overspent.
-    pub fn receive(&mut self, size: u32) -> bool {
-        Self::charge(&mut self.received, self.consumed, size)
-    }
-
-    pub fn consume(&mut self, size: u32) {
-        self.consumed = self.consumed.wrapping_add(size + Self::OVERHEAD);
-    }
-
-    pub fn consumed(&self) -> u32 {
-        self.consumed
-    }
-
-    pub fn must_report(&self) -> bool {
-        self.consumed.wrapping_sub(self.reported) >= Self::BUDGET / 4
-    }
-
-    pub fn note_reported(&mut self) {
-        self.reported = self.consumed;
-    }
-
-    fn charge(used: &mut u32, freed: u32, size: u32) -> bool {
-        let after = used.wrapping_add(size + Self::OVERHEAD);
-        let affordable = after.wrapping_sub(freed) <= Self::BUDGET;
-        if affordable {
-            *used = after;
-        }
-        affordable
     }
 }

@@ -1,14 +1,13 @@
 //! A comm: one direction of messages between two ranks, and the ways in which it ends.
 
-use std::collections::VecDeque;
-
 use ofi_tracing::CommTrace;
 
 use crate::arena::{Arena, ReceiveId, SendId};
+use crate::grant::Granted;
+use crate::name::{Name, Queue};
 use crate::receive::Early;
-use crate::send::Granted;
 use crate::wire::{Close, Header};
-use crate::{CommId, Error, FIRST_COUNT, Io, Node, PeerId, TICK};
+use crate::{CommId, Error, Io, Node, PeerId, TICK};
 
 pub(crate) struct Comm {
     pub owner: u64,
@@ -23,49 +22,24 @@ pub(crate) struct Comm {
     streams: Vec<Stream>,
 
     /// Sending: unfinished messages, and grants that came before their message.
-    pub sends: VecDeque<SendId>,
-    pub grants: VecDeque<Granted>,
+    pub sends: Queue<SendId>,
+    pub grants: Queue<Granted>,
+    /// How many grants in a row the messages have been too small to need.
+    pub wasted_grants: u8,
+    /// Whether the sender has use for grants that it has not asked for. Both ends know it.
+    pub wants_grants: bool,
 
     /// Receiving: unfinished buffers, and how many messages wait here for a grant.
-    pub receives: VecDeque<(Name, ReceiveId)>,
+    pub receives: Queue<ReceiveId>,
     pub early_asks: usize,
-}
-
-/// The n-th send with a tag goes to the n-th receive buffer with that tag. That is NCCL's rule
-/// (the tag picks a buffer in the oldest group) in a form that a sender can follow blind.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Name {
-    pub tag: i32,
-    pub index: u32,
-}
-
-impl Name {
-    /// What traces call the message, at both ends.
-    #[inline]
-    pub fn number(self) -> u32 {
-        self.index.wrapping_sub(FIRST_COUNT)
-    }
 }
 
 /// A comm's messages with one tag.
 pub(crate) struct Stream {
-    tag: i32,
-    /// The index of the next send, or of the next receive buffer.
-    pub next: u32,
+    /// Of the next send, or of the next receive buffer.
+    pub next: Name,
     /// Messages that came before their receives.
-    pub early: VecDeque<Early>,
-}
-
-impl Stream {
-    #[inline]
-    pub fn take_name(&mut self) -> Name {
-        let index = self.next;
-        self.next = index.wrapping_add(1);
-        Name {
-            tag: self.tag,
-            index,
-        }
-    }
+    pub early: Queue<Early>,
 }
 
 impl Comm {
@@ -78,9 +52,11 @@ impl Comm {
             trace: CommTrace::disabled(),
             failure: None,
             streams: Vec::new(),
-            sends: VecDeque::new(),
-            grants: VecDeque::new(),
-            receives: VecDeque::new(),
+            sends: Queue::default(),
+            grants: Queue::default(),
+            wasted_grants: 0,
+            wants_grants: true,
+            receives: Queue::default(),
             early_asks: 0,
         }
     }
@@ -89,49 +65,36 @@ impl Comm {
         self.remote != CommId::default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn stream(&mut self, tag: i32) -> &mut Stream {
-        let position = if self.streams.first().is_some_and(|first| first.tag == tag) {
-            0
+        if (self.streams.first()).is_some_and(|first| first.next.tag() == tag) {
+            &mut self.streams[0]
         } else {
             self.find_or_add_stream(tag)
-        };
-        &mut self.streams[position]
+        }
     }
 
-    fn find_or_add_stream(&mut self, tag: i32) -> usize {
-        self.streams
-            .binary_search_by_key(&tag, |stream| stream.tag)
-            .unwrap_or_else(|position| {
-                self.streams.insert(
-                    position,
-                    Stream {
-                        tag,
-                        next: FIRST_COUNT,
-                        early: VecDeque::new(),
-                    },
-                );
-                position
-            })
+    #[inline(never)]
+    fn find_or_add_stream(&mut self, tag: i32) -> &mut Stream {
+        let found = (self.streams).binary_search_by_key(&tag, |stream| stream.next.tag());
+        let position = found.unwrap_or_else(|position| {
+            let (next, early) = (Name::first(tag), Queue::default());
+            self.streams.insert(position, Stream { next, early });
+            position
+        });
+        &mut self.streams[position]
     }
 }
 
 impl Arena<CommId, Comm> {
     /// The comm that a record from `peer` names. Records for ended comms are normal, and dropped.
-    #[inline]
+    #[inline(always)]
     pub fn addressed(&mut self, peer: PeerId, id: CommId) -> Option<&mut Comm> {
-        self.get_mut(id)
-            .filter(|comm| comm.peer == peer && comm.failure.is_none())
+        match self.get_mut(id) {
+            Some(comm) if comm.peer == peer && comm.failure.is_none() => Some(comm),
+            _ => None,
+        }
     }
-}
-
-/// Takes the first match out of a queue whose front usually is one.
-#[inline]
-pub(crate) fn take_first<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
-    if wanted(queue.front()?) {
-        return queue.pop_front();
-    }
-    queue.remove(queue.iter().position(wanted)?)
 }
 
 impl<I: Io> Node<I> {
@@ -144,13 +107,7 @@ impl<I: Io> Node<I> {
 
     /// What traces will call the comm's next message with this tag.
     pub fn next_number(&mut self, id: CommId, tag: i32) -> u32 {
-        self.comms.get_mut(id).map_or(0, |comm| {
-            Name {
-                tag,
-                index: comm.stream(tag).next,
-            }
-            .number()
-        })
+        (self.comms.get_mut(id)).map_or(0, |comm| comm.stream(tag).next.number())
     }
 
     pub fn trace(&self, id: CommId) -> CommTrace {
@@ -166,11 +123,11 @@ impl<I: Io> Node<I> {
         if comm
             .sends
             .iter()
-            .any(|&send| self.sends[send].buffer.region == region)
+            .any(|&send| self.sends[send].message.buffer.region == region)
             || comm
                 .receives
                 .iter()
-                .any(|&(_, receive)| self.receives[receive].buffer.region == region)
+                .any(|&receive| self.receives[receive].buffer.region == region)
         {
             self.abort(id, Error::Aborted);
         }
@@ -196,7 +153,7 @@ impl<I: Io> Node<I> {
         for early in comm
             .streams
             .iter_mut()
-            .flat_map(|stream| stream.early.drain(..))
+            .flat_map(|stream| stream.early.drain())
         {
             if let (Some(_), Some(peer)) = (early.bytes, self.peers.get_mut(comm.peer)) {
                 peer.credit.consume(early.size);
@@ -237,6 +194,7 @@ impl<I: Io> Node<I> {
         self.comms[id].failure = Some(error);
     }
 
+    #[cold]
     pub(crate) fn on_close(&mut self, peer: PeerId, close: Close) {
         if self.comms.addressed(peer, close.comm).is_none() {
             return;
@@ -267,7 +225,7 @@ impl<I: Io> Node<I> {
         if comm
             .receives
             .iter()
-            .any(|&(_, receive)| self.receives[receive].is_exposed())
+            .any(|&receive| self.receives[receive].is_exposed())
         {
             let peer = comm.peer;
             self.fence_all_inbound(peer, true);

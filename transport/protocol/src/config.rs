@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Address;
+use crate::wire::Immediate;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -49,4 +50,16 @@ pub enum Delivery {
     FollowUp,
     /// A record, then a tagged send.
     Tagged,
+}
+
+impl Delivery {
+    /// What a write carries along.
+    #[inline]
+    pub(crate) fn immediate(self, stripe: Immediate, size: u32) -> Option<u64> {
+        match self {
+            Self::Immediate => Some(stripe.0.into()),
+            Self::WideImmediate => Some(u64::from(stripe.0) | u64::from(size) << 32),
+            Self::FollowUp | Self::Tagged => None,
+        }
+    }
 }

@@ -95,6 +95,13 @@ impl Watch {
         self.unreported.push(route);
     }
 
+    #[inline(always)]
+    pub fn unblock(&mut self) {
+        if self.blocked.is_some() {
+            self.blocked = None;
+        }
+    }
+
     pub fn link_failed(&mut self, tick: u32, fault: Fault) {
         self.blocked = Some((self.blocked.take().map_or(tick, |(since, _)| since), fault));
     }
@@ -148,7 +155,7 @@ impl<I: Io> Node<I> {
             all.entry(comm.peer).or_default().connects += usize::from(!comm.is_connected());
         }
         for (_, send) in self.sends.iter() {
-            let awaited = all.entry(self.comms[send.comm].peer).or_default();
+            let awaited = all.entry(self.comms[send.message.comm].peer).or_default();
             awaited.sends += 1;
             awaited.striped += usize::from(send.is_striped());
         }

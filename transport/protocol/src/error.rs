@@ -59,6 +59,10 @@ pub enum Error {
     Exhausted,
 }
 
+/// The comm has failed, and `Node::failure` says why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failed;
+
 /// What the fabric says of a link that failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {

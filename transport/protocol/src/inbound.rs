@@ -5,7 +5,6 @@
 
 use ofi_tracing::{Fields as Traced, Mark};
 
-use crate::arena::ReceiveId;
 use crate::error::Violation;
 use crate::node::Link;
 use crate::outbound::MAX_LINKS;
@@ -27,6 +26,7 @@ impl<I: Io> Node<I> {
         )
     }
 
+    #[cold]
     pub(crate) fn on_open(
         &mut self,
         peer: PeerId,
@@ -87,77 +87,58 @@ impl<I: Io> Node<I> {
     }
 
     /// A stripe has landed through `rail`. Bits of `immediate` that the fabric does not carry are zero.
+    #[inline(never)]
     pub fn on_landed(&mut self, rail: u8, immediate: u64) {
         let (stripe, size) = (Immediate(immediate as u32), (immediate >> 32) as u32);
-        let Some(id) = self
-            .receives
-            .occupant(stripe.0)
-            .filter(|&id| stripe.names(id))
-        else {
+        let Some((id, receive)) = self.receives.occupant(stripe.0) else {
             return;
         };
-        let receive = &mut self.receives[id];
-        if !receive.is_exposed() || size > receive.capacity {
+        if !stripe.names(id) || !receive.is_exposed() || size > receive.capacity {
             return;
         }
         if size > 0 || stripe.is_full() {
-            receive
-                .size
-                .get_or_insert(if size > 0 { size } else { receive.capacity });
+            (receive.size).get_or_insert(if size > 0 { size } else { receive.capacity });
         }
-        self.land(id, stripe, rail);
-    }
-
-    fn land(&mut self, id: ReceiveId, stripe: Immediate, rail: u8) {
-        let receive = &mut self.receives[id];
         receive.stripes = stripe.all_stripes();
         receive.landed |= 1 << stripe.index();
         receive.rails |= 1 << rail;
-        let comm = &self.comms[receive.comm];
-        let bytes = receive.size.unwrap_or(0) / receive.stripes.count_ones();
-        comm.trace.mark(
-            Mark::RecvSegmentComplete,
-            Traced {
+        let comm = &mut self.comms[receive.comm];
+        if comm.trace.is_recording() {
+            let traced = Traced {
                 rail,
-                bytes,
+                bytes: receive.size.unwrap_or(0) / receive.stripes.count_ones(),
                 seq: receive.name.number(),
-            },
-        );
+            };
+            comm.trace.mark(Mark::RecvSegmentComplete, traced);
+        }
         let peer = &mut self.peers[comm.peer];
         peer.watch.landed_on |= 1 << rail;
-        // It can share a frame with the grant that usually comes next.
-        peer.push_vital(
-            &mut self.io,
-            Arrived {
-                comm: comm.remote,
-                receive: id,
-                stripe: stripe.index() as u32,
-            },
-        );
-        self.unhurried.push(comm.peer);
-        self.finish_if_whole(id);
-    }
-
-    fn finish_if_whole(&mut self, id: ReceiveId) {
-        let receive = &self.receives[id];
-        if let Some(size) = receive
-            .size
-            .filter(|_| receive.landed != 0 && receive.landed == receive.stripes)
-        {
-            self.finish_receive(id, size);
+        let arrived = Arrived {
+            comm: comm.remote,
+            tag: receive.name.tag(),
+            index: receive.name.index(),
+            stripe: stripe.index() as u32,
+        };
+        peer.push_vital(&mut self.io, arrived);
+        let others = comm.receives.len() - 1;
+        peer.hold_arrival(stripe.is_patient(), others, &mut self.unflushed);
+        if let Some(size) = receive.whole_size() {
+            peer.count_held();
+            self.receives.finish(&mut self.io, comm, id, size);
         }
     }
 
+    #[inline(never)]
     pub(crate) fn on_size(&mut self, peer: PeerId, record: Size) -> Result<(), Violation> {
-        if self
-            .learn_size(peer, record.comm, record.receive, record.size)?
-            .is_some()
-        {
-            self.finish_if_whole(record.receive);
+        let receive = self.learn_size(peer, record.comm, record.receive, record.size)?;
+        if let Some(size) = receive.and_then(|receive| receive.whole_size()) {
+            let comm = &mut self.comms[record.comm];
+            (self.receives).finish(&mut self.io, comm, record.receive, size);
         }
         Ok(())
     }
 
+    #[inline(never)]
     pub(crate) fn on_landed_record(
         &mut self,
         peer: PeerId,
@@ -170,11 +151,12 @@ impl<I: Io> Node<I> {
             .learn_size(peer, record.comm, record.receive, record.size)?
             .is_some()
         {
-            self.land(record.receive, record.stripe, record.rail as u8);
+            self.on_landed(record.rail as u8, record.stripe.0.into());
         }
         Ok(())
     }
 
+    #[inline(never)]
     pub(crate) fn on_tagged(&mut self, peer: PeerId, tagged: Tagged) -> Result<(), Violation> {
         let Some(receive) = self.learn_size(peer, tagged.comm, tagged.receive, tagged.size)? else {
             return Ok(());
@@ -214,6 +196,7 @@ impl<I: Io> Node<I> {
         }
     }
 
+    #[cold]
     pub(crate) fn on_fence(&mut self, peer: PeerId, fence: Fence) {
         // For a link that is not here, `Fenced` is already on its way.
         for link in self.inbound_of(peer, |link| link.outbound == fence.outbound) {

@@ -130,7 +130,7 @@ pub trait Io {
     /// Returns the address by which a peer writes to `buffer`, and fills in each rail's key.
     fn expose(&self, buffer: Buffer, keys: &mut [u64]) -> u64;
     /// Never answers `Done`.
-    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Post;
+    fn transfer(&mut self, link: LinkId, transfer: &Transfer) -> Post;
     /// Posts a tagged receive. Never answers `Done`.
     fn expect(&mut self, link: LinkId, into: Buffer, len: u32, tag: u64, immediate: u32) -> Post;
 

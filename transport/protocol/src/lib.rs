@@ -7,7 +7,7 @@
 //! From the bottom up:
 //! - `route` keeps a control link to a peer on each pair of rails that connect.
 //! - `channel` turns the frames on those links into one reliable, ordered stream of records.
-//! - `comm`, `send` and `receive` use that stream to connect comms and to match messages.
+//! - `comm`, `send`, `grant` and `receive` use that stream to connect comms and to match messages.
 //! - `outbound`, `stripe` and `inbound` move large messages over bulk links, and fence those links.
 //! - `deadline` notices silence.
 #![forbid(unsafe_code)]
@@ -16,11 +16,15 @@ mod arena;
 mod channel;
 mod comm;
 mod config;
+mod credit;
 mod deadline;
 mod error;
+mod flush;
 mod frames;
+mod grant;
 mod inbound;
 mod io;
+mod name;
 mod node;
 mod outbound;
 mod peer;
@@ -35,7 +39,7 @@ pub mod wire;
 pub use arena::{CommId, LinkId, ListenerId, PeerId, StripeId};
 pub use config::{Config, Copying, Delivery};
 pub use deadline::TICK;
-pub use error::{Error, Fault};
+pub use error::{Error, Failed, Fault};
 pub use io::{Address, Buffer, Io, Post, Purpose, Receipt, Request, Target, Transfer};
 pub use node::{Census, Node};
 pub use receive::Posting;
@@ -52,6 +56,7 @@ pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 const FIRST_COUNT: u32 = u32::MAX - 40;
 
 /// Whether the wrapping counter `a` is behind `b`.
+#[inline]
 fn precedes(a: u32, b: u32) -> bool {
     (a.wrapping_sub(b) as i32) < 0
 }

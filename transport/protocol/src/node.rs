@@ -1,6 +1,7 @@
 //! The node's tables, and the events that concern a link of any purpose.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use crate::arena::{Arena, ReceiveId, SendId};
 use crate::comm::Comm;
@@ -23,13 +24,14 @@ pub struct Node<I: Io> {
     pub(crate) ticks: u32,
     /// Counts calls of `flush`.
     pub(crate) round: u32,
+    /// The time, if it has been read since the latest frame came.
+    pub(crate) clock: Option<Duration>,
 
     pub(crate) peers: Arena<PeerId, Peer<I::Frame>>,
     pub(crate) peer_by_token: HashMap<u64, PeerId>,
     /// Peers that `flush` has work for.
     pub(crate) unflushed: Vec<PeerId>,
-    /// Peers whose records can wait for the caller's next call.
-    pub(crate) unhurried: Vec<PeerId>,
+
     pub(crate) links: Arena<LinkId, Link>,
 
     pub(crate) listeners: Arena<ListenerId, Listener>,
@@ -72,10 +74,11 @@ impl<I: Io> Node<I> {
             incarnations: 0,
             ticks: 0,
             round: 1,
+            clock: None,
             peers: Arena::default(),
             peer_by_token: HashMap::new(),
             unflushed: Vec::new(),
-            unhurried: Vec::new(),
+
             links: Arena::default(),
             listeners: Arena::default(),
             connecting: HashMap::new(),
@@ -85,6 +88,10 @@ impl<I: Io> Node<I> {
             stripes: Arena::default(),
             spare_buffers: Vec::new(),
         }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     pub fn census(&self) -> Census {
@@ -121,9 +128,8 @@ impl<I: Io> Node<I> {
     #[inline]
     pub(crate) fn tell<R: Fields>(&mut self, id: PeerId, record: R, payload: &[u8]) {
         if let Some(peer) = self.peers.get_mut(id) {
-            peer.outbox
-                .push(&mut self.io, record, payload.len())
-                .copy_from_slice(payload);
+            let room = peer.outbox.push(&mut self.io, record, payload.len());
+            room.copy_from_slice(payload);
             peer.schedule(&mut self.unflushed);
         }
     }

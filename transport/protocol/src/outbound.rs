@@ -1,9 +1,13 @@
 //! Bulk links at the sender: opened on first need, abandoned on failure, retired once fenced.
 
+use std::time::Duration;
+
 use arrayvec::ArrayVec;
 
+use crate::arena::Arena;
 use crate::error::Violation;
 use crate::node::Link;
+use crate::peer::Peer;
 use crate::plan::Choice;
 use crate::wire::{Fence, Fenced, Greeting, Offer, Open};
 use crate::{Address, CommId, Fault, Io, LinkId, MAX_RAILS, Node, PeerId, Purpose};
@@ -44,29 +48,37 @@ enum Phase {
 }
 
 impl Outbound {
+    #[inline(always)]
     pub fn is_up(&self) -> bool {
         self.phase == Phase::Up
     }
 
-    /// Takes on a stripe, and returns a tag for it.
-    pub fn take(&mut self, len: u32, tick: u32) -> u64 {
+    /// Takes on a stripe.
+    #[inline(always)]
+    pub fn take(&mut self, len: u32, tick: u32) {
         if self.queued == 0 {
             self.progressed = tick;
         }
         self.queued += u64::from(len);
+    }
+
+    pub fn next_tag(&mut self) -> u64 {
         self.next_tag = self.next_tag.wrapping_add(1);
         self.next_tag
     }
 
+    #[inline(always)]
     pub fn relieve(&mut self, len: u32, tick: u32) {
         self.queued -= u64::from(len);
         self.progressed = tick;
     }
 
+    #[inline(always)]
     pub fn may_batch(&self) -> bool {
         self.batched + 1 < MAX_BATCH
     }
 
+    #[inline(always)]
     pub fn note_posted(&mut self, more: bool) {
         self.posted += 1;
         self.batched = if more { self.batched + 1 } else { 0 };
@@ -74,6 +86,7 @@ impl Outbound {
 }
 
 impl Link {
+    #[inline(always)]
     pub fn outbound(&mut self) -> &mut Outbound {
         match self {
             Link::Outbound(outbound) => outbound,
@@ -82,7 +95,37 @@ impl Link {
     }
 }
 
+impl<F> Peer<F> {
+    /// The links that can take a stripe now.
+    #[inline(always)]
+    pub fn usable_links(
+        &self,
+        links: &mut Arena<LinkId, Link>,
+        choices: &mut ArrayVec<Choice<LinkId>, MAX_LINKS>,
+    ) {
+        for &link in &self.outbound {
+            let outbound = links[link].outbound();
+            if outbound.is_up() {
+                // Every route has as many links, so a route's rate stands for each link's share.
+                choices.push(Choice {
+                    link,
+                    rank: outbound.rank,
+                    queued: outbound.queued as i64 as f32,
+                    rate: self.routes[outbound.route].rate.get(),
+                });
+            }
+        }
+    }
+
+    /// Rates only serve to choose between routes, so a single route is spared the clock.
+    #[inline(always)]
+    pub fn rate_clock(&self, io: &impl Io, known: &mut Option<Duration>) -> Option<Duration> {
+        (self.routes.len() > 1).then(|| *known.get_or_insert_with(|| io.now()))
+    }
+}
+
 impl<I: Io> Node<I> {
+    #[inline(always)]
     pub(crate) fn outbound(&mut self, id: LinkId) -> Option<&mut Outbound> {
         match self.links.get_mut(id)? {
             Link::Outbound(outbound) => Some(outbound),
@@ -90,33 +133,8 @@ impl<I: Io> Node<I> {
         }
     }
 
-    /// The links that can take a stripe now. Opens those that are missing.
-    #[inline]
-    pub(crate) fn usable_links(
-        &mut self,
-        id: PeerId,
-        choices: &mut ArrayVec<Choice<LinkId>, MAX_LINKS>,
-    ) {
-        if self.peers[id].wants_links {
-            self.open_links(id);
-        }
-        let peer = &self.peers[id];
-        for &link in &peer.outbound {
-            let outbound = self.links[link].outbound();
-            if outbound.is_up() {
-                // Every route has as many links, so a route's rate stands for each link's share.
-                choices.push(Choice {
-                    link,
-                    rank: outbound.rank,
-                    queued: outbound.queued as f32,
-                    rate: peer.routes[outbound.route].rate.get(),
-                });
-            }
-        }
-    }
-
     #[cold]
-    fn open_links(&mut self, id: PeerId) {
+    pub(crate) fn open_links(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
         peer.wants_links = false;
         let routes = peer
@@ -185,6 +203,7 @@ impl<I: Io> Node<I> {
         }
     }
 
+    #[cold]
     pub(crate) fn on_offer(
         &mut self,
         id: PeerId,
@@ -215,6 +234,7 @@ impl<I: Io> Node<I> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn note_completion(&mut self, id: LinkId, result: Result<(), Fault>) {
         let Some(outbound) = self.outbound(id) else {
             return;
@@ -228,6 +248,7 @@ impl<I: Io> Node<I> {
     }
 
     /// Stops using a link, and asks the receiver to fence it.
+    #[cold]
     pub(crate) fn abandon_outbound(&mut self, id: LinkId, fault: Fault) {
         if let Some(peer) = self.withdraw(id) {
             self.peers[peer].watch.link_failed(self.ticks, fault);
@@ -249,6 +270,7 @@ impl<I: Io> Node<I> {
         Some(peer_id)
     }
 
+    #[cold]
     pub(crate) fn on_fenced(&mut self, peer: PeerId, fenced: Fenced) {
         let Some(outbound) = self
             .outbound(fenced.outbound)
@@ -275,6 +297,7 @@ impl<I: Io> Node<I> {
 
     /// Closes the local end of a link that is out of service. Where that would disturb other
     /// peers, it waits for the link's transfers to end, unless `fence` insists.
+    #[cold]
     fn close_outbound(&mut self, id: LinkId, fence: bool) {
         let outbound = self.links[id].outbound();
         if outbound.open && (fence || self.config.connected || outbound.posted == 0) {

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::arena::SendId;
-use crate::channel::{Credit, Inbox, MIN_CAPACITY, Outbox};
+use crate::channel::{Inbox, MIN_CAPACITY, Outbox};
+use crate::credit::Credit;
 use crate::deadline::Watch;
 use crate::error::Violation;
+use crate::flush::Turn;
 use crate::node::Link;
 use crate::route::Route;
 use crate::send::Departing;
@@ -41,9 +43,7 @@ pub(crate) struct Peer<F> {
     pub outbox: Outbox<F>,
     pub inbox: Inbox,
     pub credit: Credit,
-    pub scheduled: bool,
-    /// The round in which a frame last went out.
-    pub sent_in_round: u32,
+    pub turn: Turn,
     /// The newest unacknowledged frame that the peer's requests depend on.
     pub last_vital: Option<u32>,
     pub lingering_since: Option<Duration>,
@@ -59,7 +59,7 @@ pub(crate) struct Peer<F> {
     pub wants_links: bool,
     /// Granted sends with stripes that have no link.
     pub unplaced: VecDeque<SendId>,
-    pub to_post: VecDeque<StripeId>,
+    pub to_post: VecDeque<(StripeId, LinkId)>,
     /// Tagged receives that the fabric had no room for.
     pub to_expect: VecDeque<Tagged>,
 }
@@ -72,15 +72,8 @@ pub(crate) struct Pass {
 }
 
 impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
-    #[inline]
-    pub fn schedule(&mut self, unflushed: &mut Vec<PeerId>) {
-        if !std::mem::replace(&mut self.scheduled, true) {
-            unflushed.push(self.id);
-        }
-    }
-
     /// Appends a record without which the peer's request would never finish.
-    #[inline]
+    #[inline(always)]
     pub fn push_vital(&mut self, io: &mut impl Io<Frame = F>, record: impl Fields) {
         self.outbox.push(io, record, 0);
         self.last_vital = Some(self.outbox.newest());
@@ -164,8 +157,7 @@ impl<I: Io> Node<I> {
             outbox: Outbox::new(),
             inbox: Inbox::new(),
             credit: Credit::new(),
-            scheduled: false,
-            sent_in_round: 0,
+            turn: Turn::default(),
             last_vital: None,
             lingering_since: None,
             to_copy: VecDeque::new(),
@@ -196,6 +188,7 @@ impl<I: Io> Node<I> {
         self.tell(id, hello, &payload);
     }
 
+    #[cold]
     pub(crate) fn on_hello(
         &mut self,
         id: PeerId,
@@ -289,6 +282,7 @@ impl<I: Io> Node<I> {
     }
 
     /// Fails the peer's comms, closes its links and forgets it.
+    #[cold]
     pub(crate) fn drop_peer(&mut self, id: PeerId, error: Error) {
         tracing::debug!("{error}");
         for comm in self.comms.ids_where(|comm| comm.peer == id) {

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
-
 use crate::wire::MAX_STRIPES;
 
 /// Stripes start on these boundaries, so that none divides an LL128 line.
@@ -28,22 +26,49 @@ impl<L> Choice<L> {
     }
 }
 
-/// The link that would finish `size` bytes first.
-pub(crate) fn earliest<L: Copy>(choices: &[Choice<L>], size: u32) -> Option<L> {
-    let finish = |choice: &Choice<L>| choice.finish(size as f32);
-    choices
-        .iter()
-        .min_by(|a, b| finish(a).total_cmp(&finish(b)))
-        .map(|choice| choice.link)
+/// The position of the link that would finish `size` bytes first.
+pub(crate) fn earliest<L>(choices: &[Choice<L>], size: u32) -> usize {
+    let mut best = (0, f32::INFINITY);
+    for (position, choice) in choices.iter().enumerate() {
+        let finish = choice.finish(size as f32);
+        if finish < best.1 {
+            best = (position, finish);
+        }
+    }
+    best.0
 }
 
-/// The length of the stripe for each link that gets one. They are predicted to finish together.
+/// Gives `take` the length of the stripe for each link that gets one. They are predicted to finish
+/// together.
+#[inline(always)]
 pub(crate) fn divide<L: Copy>(
-    mut choices: &mut [Choice<L>],
+    choices: &mut [Choice<L>],
     size: u32,
     min_stripe: u32,
-) -> ArrayVec<(L, u32), MAX_STRIPES> {
-    let mut stripes = ArrayVec::new();
+    mut take: impl FnMut(L, u32),
+) {
+    let (sharing, level) = if choices.len() == 1 {
+        (1, 0.0)
+    } else {
+        select(choices, size, min_stripe)
+    };
+    let mut left = size;
+    for choice in &choices[1..sharing] {
+        let len =
+            ((level * choice.rate - choice.queued) as u32).min(left - 1) / ALIGNMENT * ALIGNMENT;
+        if len > 0 {
+            take(choice.link, len);
+            left -= len;
+        }
+    }
+    take(choices[0].link, left);
+}
+
+/// Moves the links that should share a message to the front. Returns how many they are and, if
+/// several, when they would finish.
+#[inline(never)]
+fn select<L: Copy>(all: &mut [Choice<L>], size: u32, min_stripe: u32) -> (usize, f32) {
+    let mut choices = &mut *all;
     let backlog = choices
         .iter()
         .map(|choice| choice.queued / 2.0)
@@ -71,20 +96,9 @@ pub(crate) fn divide<L: Copy>(
         }
     }
     if sharing == 1 {
-        stripes.extend(earliest(choices, size).map(|link| (link, size)));
-        return stripes;
+        all.swap(0, earliest(all, size));
     }
-    let mut left = size;
-    for choice in &choices[1..sharing] {
-        let len =
-            ((level * choice.rate - choice.queued) as u32).min(left - 1) / ALIGNMENT * ALIGNMENT;
-        if len > 0 {
-            stripes.push((choice.link, len));
-            left -= len;
-        }
-    }
-    stripes.push((choices[0].link, left));
-    stripes
+    (sharing, level)
 }
 
 /// Bytes that arrived over a route, per second during which it had some in flight.
@@ -113,24 +127,36 @@ impl Rate {
     /// Seconds of busy time that the estimate remembers.
     const MEMORY: f32 = 0.2;
 
+    #[inline]
     pub fn get(&self) -> f32 {
         self.bytes / self.seconds
     }
 
-    pub fn sent(&mut self, len: u32, now: Duration) {
-        if self.in_flight == 0 {
+    /// Without the time, as in `arrived`, nothing is measured.
+    #[inline(always)]
+    pub fn sent(&mut self, len: u32, now: Option<Duration>) {
+        if let Some(now) = now.filter(|_| self.in_flight == 0) {
             self.measured_to = now;
         }
         self.in_flight += u64::from(len);
     }
 
+    #[inline]
     pub fn lost(&mut self, bytes: u64) {
         self.in_flight = self.in_flight.saturating_sub(bytes);
     }
 
-    pub fn arrived(&mut self, len: u32, now: Duration) {
+    #[inline(always)]
+    pub fn arrived(&mut self, len: u32, now: Option<Duration>) {
         self.lost(len.into());
         self.active = true;
+        if let Some(now) = now {
+            self.measure(len, now);
+        }
+    }
+
+    #[inline(never)]
+    fn measure(&mut self, len: u32, now: Duration) {
         self.bytes += len as f32;
         self.seconds += now
             .saturating_sub(std::mem::replace(&mut self.measured_to, now))
@@ -171,6 +197,14 @@ mod tests {
     use super::*;
 
     const KIB: u32 = 1024;
+
+    fn divide(choices: &mut [Choice<usize>], size: u32, min_stripe: u32) -> Vec<(usize, u32)> {
+        let mut stripes = Vec::new();
+        super::divide(choices, size, min_stripe, |link, len| {
+            stripes.push((link, len))
+        });
+        stripes
+    }
 
     fn choices(links: &[(u32, f32)]) -> Vec<Choice<usize>> {
         links

@@ -1,13 +1,13 @@
 //! A message's way in: matching it with its buffer, granting the buffer, and filling it by copy.
 
-use ofi_tracing::{Fields as Traced, Mark, Range, Span};
-use zerocopy::IntoBytes;
+use ofi_tracing::{Fields as Traced, Mark, Span};
 
-use crate::arena::ReceiveId;
-use crate::comm::{Name, take_first};
+use crate::arena::{Arena, ReceiveId};
+use crate::comm::Comm;
 use crate::error::Violation;
-use crate::wire::{Ask, Eager, Grant, Piece};
-use crate::{Buffer, CommId, Error, Io, MAX_RAILS, MAX_SENDS, Node, PeerId, Request, precedes};
+use crate::name::Name;
+use crate::wire::{Ask, Eager, Piece};
+use crate::{Buffer, CommId, Copying, Failed, Io, MAX_SENDS, Node, PeerId, Request};
 
 /// How many idle buffers for early messages are kept.
 const SPARE_BUFFERS: usize = 256;
@@ -28,9 +28,9 @@ pub(crate) struct Receive {
     request: Request,
     position: u8,
     /// Only `Io::place` may write to the buffer.
-    copied: bool,
-    granted: bool,
-    grant_span: Span,
+    pub copied: bool,
+    pub granted: bool,
+    pub grant_span: Option<Span>,
     /// The message's size, once a granted message has told it.
     pub size: Option<u32>,
     filled: u32,
@@ -41,98 +41,135 @@ pub(crate) struct Receive {
 }
 
 impl Receive {
+    /// The message's size, if every stripe of it has landed.
+    #[inline]
+    pub fn whole_size(&self) -> Option<u32> {
+        self.size
+            .filter(|_| self.landed != 0 && self.landed == self.stripes)
+    }
+
     /// Whether the fabric may write to the buffer.
+    #[inline]
     pub fn is_exposed(&self) -> bool {
         self.granted && !self.copied
     }
 }
 
+impl Arena<ReceiveId, Receive> {
+    #[inline(always)]
+    pub fn finish(&mut self, io: &mut impl Io, comm: &mut Comm, id: ReceiveId, size: u32) {
+        let receive = self.remove(id).expect("a posted receive");
+        comm.receives.take(receive.name);
+        if let Some(span) = receive.grant_span {
+            comm.trace.end(span, 0);
+        }
+        io.finish(receive.request, receive.position, size, receive.rails);
+    }
+}
+
+impl Comm {
+    #[inline(never)]
+    fn keep_early(&mut self, name: Name, bytes: &[u8], spare_buffers: &mut Vec<Vec<u8>>) {
+        let mut copy = spare_buffers.pop().unwrap_or_default();
+        bytes.clone_into(&mut copy);
+        let (size, bytes) = (bytes.len() as u32, Some(copy));
+        (self.stream(name.tag()).early).push(name, Early { size, bytes });
+    }
+}
+
 /// A message that came before its receive: all of it, or only the request for a grant.
 pub(crate) struct Early {
-    index: u32,
     pub size: u32,
     pub bytes: Option<Vec<u8>>,
+}
+
+/// What became of a buffer whose message may have come before it.
+enum Met {
+    Nothing,
+    Ask,
+    /// It is done.
+    Message,
+    /// The request has failed through `Io::fail`.
+    Failure,
 }
 
 impl<I: Io> Node<I> {
     /// Posts a group. `flagged` says that the GPU polls flags in the buffers as they fill.
     /// The caller keeps at most `MAX_RECEIVES` groups unfinished on a comm. False means "try again".
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         id: CommId,
         group: &[Posting],
         flagged: bool,
         request: Request,
-    ) -> Result<bool, Error> {
-        let peer = self.comms.get(id).ok_or(Error::Aborted)?.peer;
+    ) -> Result<bool, Failed> {
         if !self.receives.has_room_for(group.len()) {
             return Ok(false);
         }
-        for (position, posting) in group.iter().enumerate() {
-            let posted = self.post(id, posting, flagged, request, position as u8);
-            if !matches!(posted, Ok(true)) {
-                // The rest of the group took no names, so later buffers would get its messages.
-                self.discard_early(id);
-                return posted.map(|_| true);
+        if let [only] = group {
+            self.post(id, only, flagged, request, 0, true)?;
+            return Ok(true);
+        }
+        for (position, posting) in (0..).zip(group) {
+            if !self.post(id, posting, flagged, request, position, false)? {
+                return Ok(true);
             }
         }
-        if self.peers.get(peer).is_some_and(|peer| peer.scheduled) {
-            self.flush_unless_bursting(peer);
+        if let Some(peer) = self
+            .peers
+            .get(self.comms[id].peer)
+            .filter(|peer| peer.turn.is_due())
+        {
+            self.flush_unless_bursting(peer.id);
         }
         Ok(true)
     }
 
-    /// False if the request has failed through `Io::fail`, and so must not be refused as well.
-    #[inline]
+    /// Posts one buffer. Its grant leaves now only if it is `alone` in its group. False if the
+    /// request has failed through `Io::fail`, and so must not be refused as well.
+    #[inline(always)]
     fn post(
         &mut self,
         id: CommId,
-        posting: &Posting,
-        flagged: bool,
-        request: Request,
-        position: u8,
-    ) -> Result<bool, Error> {
-        let &Posting {
+        &Posting {
             buffer,
             capacity,
             tag,
-        } = posting;
-        let comm = &mut self.comms[id];
+        }: &Posting,
+        flagged: bool,
+        request: Request,
+        position: u8,
+        alone: bool,
+    ) -> Result<bool, Failed> {
+        let mut comm = self.comms.get_mut(id).ok_or(Failed)?;
         let stream = comm.stream(tag);
-        let name = stream.take_name();
-        let mut asked = false;
-        if let Some(early) = take_first(&mut stream.early, |early| early.index == name.index) {
-            asked = early.bytes.is_none();
-            comm.early_asks -= usize::from(asked);
-            let size = early.size;
-            if let Some(bytes) = early.bytes {
-                self.take_early(id, bytes, posting);
+        let (name, mut asked) = (stream.next.advance(), false);
+        if !stream.early.is_empty() || comm.failure.is_some() {
+            match self.meet_early(
+                id,
+                name,
+                Posting {
+                    buffer,
+                    capacity,
+                    tag,
+                },
+                request,
+                position,
+            )? {
+                Met::Nothing => {}
+                Met::Ask => asked = true,
+                Met::Message => return Ok(true),
+                Met::Failure => return Ok(false),
             }
-            if size > capacity {
-                let newest = self.comms[id].receives.back();
-                let begun =
-                    newest.is_some_and(|&(_, other)| self.receives[other].request == request);
-                self.abort_oversize(id, size, capacity);
-                if begun {
-                    return Ok(false);
-                }
-            } else if !asked {
-                self.io.finish(request, position, size, 0);
-                return Ok(true);
-            }
+            comm = &mut self.comms[id];
         }
-        let comm = &mut self.comms[id];
-        if let Some(failure) = &comm.failure {
-            return Err(failure.clone());
-        }
-        let peer = &self.peers[comm.peer];
+        let peer_id = comm.peer;
+        let peer = &mut self.peers[peer_id];
         let eager = peer.is_eager(capacity);
-        let copied = eager
-            || peer
-                .copying
-                .is_some_and(|copying| flagged || capacity < copying.guarded_below);
-        let receive = self.receives.insert(Receive {
+        let is_guarded = |copying: Copying| flagged || capacity < copying.guarded_below;
+        let copied = eager || peer.copying.is_some_and(is_guarded);
+        let receive = self.receives.insert_with(|_| Receive {
             comm: id,
             name,
             buffer,
@@ -141,29 +178,81 @@ impl<I: Io> Node<I> {
             position,
             copied,
             granted: false,
-            grant_span: Span::default(),
+            grant_span: None,
             size: None,
             filled: 0,
             landed: 0,
             stripes: 0,
             rails: 0,
         });
-        comm.receives.push_back((name, receive));
-        if asked || !eager {
-            self.grant(receive);
+        comm.receives.push(name, receive.0);
+        if asked || (!eager && comm.wants_grants) {
+            peer.push_grant(&mut self.io, &self.config, comm, receive);
+            if !asked && peer.holds_grant(comm.receives.len()) {
+                return Ok(true);
+            } else if alone && !peer.is_bursting(self.round) {
+                self.flush_now(peer_id);
+            } else {
+                peer.schedule(&mut self.unflushed);
+            }
         }
         Ok(true)
     }
 
-    /// Places an early message if it fits, and gives back its credit.
-    fn take_early(&mut self, id: CommId, bytes: Vec<u8>, posting: &Posting) {
-        if bytes.len() <= posting.capacity as usize {
-            self.io.place(&bytes, posting.buffer);
+    #[inline(never)]
+    fn meet_early(
+        &mut self,
+        id: CommId,
+        name: Name,
+        posting: Posting,
+        request: Request,
+        position: u8,
+    ) -> Result<Met, Failed> {
+        let comm = &mut self.comms[id];
+        let mut met = Met::Nothing;
+        if let Some(Early { size, bytes }) = comm.stream(name.tag()).early.take(name) {
+            let (peer, fits) = (comm.peer, size <= posting.capacity);
+            if let Some(bytes) = bytes {
+                if fits {
+                    self.io.place(&bytes, posting.buffer);
+                    self.io.finish(request, position, size, 0);
+                }
+                self.consume_early(peer, bytes);
+                if fits {
+                    return Ok(Met::Message);
+                }
+            } else {
+                comm.early_asks -= 1;
+                met = Met::Ask;
+            }
+            if !fits && self.refuse_oversize(id, size, posting.capacity, request) {
+                return Ok(Met::Failure);
+            }
         }
-        if let Some(peer) = self.peers.get_mut(self.comms[id].peer) {
+        if self.comms[id].failure.is_none() {
+            return Ok(met);
+        }
+        // The rest of the group took no names, so later buffers would get its messages.
+        self.discard_early(id);
+        Err(Failed)
+    }
+
+    /// Returns whether that has failed the request, since an earlier buffer of its group is posted.
+    #[cold]
+    fn refuse_oversize(&mut self, id: CommId, size: u32, capacity: u32, request: Request) -> bool {
+        let newest = self.comms[id].receives.iter().next_back();
+        let begun = newest.is_some_and(|&other| self.receives[other].request == request);
+        self.abort_oversize(id, size, capacity);
+        self.discard_early(id);
+        begun
+    }
+
+    /// Gives back an early message's credit, and keeps its buffer.
+    fn consume_early(&mut self, id: PeerId, bytes: Vec<u8>) {
+        if let Some(peer) = self.peers.get_mut(id) {
             peer.credit.consume(bytes.len() as u32);
             if peer.must_acknowledge() {
-                peer.schedule(&mut self.unflushed);
+                self.flush_unless_bursting(id);
             }
         }
         if self.spare_buffers.len() < SPARE_BUFFERS {
@@ -171,57 +260,14 @@ impl<I: Io> Node<I> {
         }
     }
 
-    pub(crate) fn grant(&mut self, id: ReceiveId) {
-        let receive = &mut self.receives[id];
-        let comm = &self.comms[receive.comm];
-        let (Name { tag, index }, capacity) = (receive.name, receive.capacity);
-        if !std::mem::replace(&mut receive.granted, true) {
-            let rail = self.peers[comm.peer].primary_rail();
-            receive.grant_span = comm.trace.begin(
-                Range::WriteCtrlStart,
-                Traced {
-                    rail,
-                    bytes: capacity,
-                    seq: receive.name.number(),
-                },
-            );
-        }
-        let mut keys = [0; MAX_RAILS];
-        let keys = &mut keys[..if receive.copied {
-            0
-        } else {
-            self.config.addresses.len()
-        }];
-        let address = if receive.copied || capacity == 0 {
-            0
-        } else {
-            self.io.expose(receive.buffer, keys)
-        };
-        let grant = Grant {
-            comm: comm.remote,
-            tag,
-            index,
-            receive: id,
-            capacity,
-            address,
-        };
-        self.tell(comm.peer, grant, keys.as_bytes());
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_eager(
         &mut self,
         peer: PeerId,
         eager: Eager,
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        let (name, size) = (
-            Name {
-                tag: eager.tag,
-                index: eager.index,
-            },
-            bytes.len() as u32,
-        );
+        let (name, size) = (Name::new(eager.tag, eager.index), bytes.len() as u32);
         let sender = &mut self.peers[peer];
         if !sender.is_eager(size) || !sender.credit.receive(size) {
             return Err(Violation("an eager message beyond its limits"));
@@ -230,68 +276,54 @@ impl<I: Io> Node<I> {
             sender.credit.consume(size);
             return Ok(());
         };
-        comm.trace.mark(
-            Mark::EagerRecv,
-            Traced {
+        if comm.trace.is_recording() {
+            let traced = Traced {
                 rail: sender.primary_rail(),
                 bytes: size,
                 seq: name.number(),
-            },
-        );
-        let Some(&(_, id)) = comm.receives.iter().find(|(posted, _)| *posted == name) else {
-            let mut copy = self.spare_buffers.pop().unwrap_or_default();
-            bytes.clone_into(&mut copy);
-            comm.stream(name.tag).early.push_back(Early {
-                index: name.index,
-                size,
-                bytes: Some(copy),
-            });
+            };
+            comm.trace.mark(Mark::EagerRecv, traced);
+        }
+        let Some(&mut id) = comm.receives.get_mut(name) else {
+            comm.keep_early(name, bytes, &mut self.spare_buffers);
             return Ok(());
         };
         sender.credit.consume(size);
-        let &Receive {
-            buffer, capacity, ..
-        } = &self.receives[id];
-        if size > capacity {
-            self.abort_oversize(eager.comm, size, capacity);
+        sender.acknowledge_if_due(&mut self.unflushed);
+        let receive = &self.receives[id];
+        if size > receive.capacity {
+            self.abort_oversize(eager.comm, size, receive.capacity);
         } else {
-            self.io.place(bytes, buffer);
-            self.finish_receive(id, size);
+            self.io.place(bytes, receive.buffer);
+            self.receives.finish(&mut self.io, comm, id, size);
         }
         Ok(())
     }
 
+    #[inline(never)]
     pub(crate) fn on_ask(&mut self, peer: PeerId, ask: Ask) -> Result<(), Violation> {
         let Some(comm) = self.comms.addressed(peer, ask.comm) else {
             return Ok(());
         };
-        let name = Name {
-            tag: ask.tag,
-            index: ask.index,
-        };
-        if let Some(&(_, id)) = comm.receives.iter().find(|(posted, _)| *posted == name) {
-            let &Receive {
-                capacity, granted, ..
-            } = &self.receives[id];
-            if ask.size > capacity {
-                self.abort_oversize(ask.comm, ask.size, capacity);
-            } else if !granted {
+        let (name, size) = (Name::new(ask.tag, ask.index), ask.size);
+        if let Some(&mut id) = comm.receives.get_mut(name) {
+            let receive = &self.receives[id];
+            if size > receive.capacity {
+                self.abort_oversize(ask.comm, size, receive.capacity);
+            } else if !receive.granted {
                 self.grant(id);
             }
-        } else if !precedes(name.index, comm.stream(name.tag).next) {
+        } else if !name.precedes(comm.stream(name.tag()).next) {
             if comm.early_asks == MAX_SENDS {
                 return Err(Violation("too many waiting sends"));
             }
             comm.early_asks += 1;
-            comm.stream(name.tag).early.push_back(Early {
-                index: name.index,
-                size: ask.size,
-                bytes: None,
-            });
+            (comm.stream(name.tag()).early).push(name, Early { size, bytes: None });
         }
         Ok(())
     }
 
+    #[inline(never)]
     pub(crate) fn on_piece(
         &mut self,
         peer: PeerId,
@@ -319,7 +351,8 @@ impl<I: Io> Node<I> {
             },
         );
         if complete {
-            self.finish_receive(piece.receive, piece.size);
+            let comm = &mut self.comms[piece.comm];
+            (self.receives).finish(&mut self.io, comm, piece.receive, piece.size);
         }
         Ok(())
     }
@@ -347,20 +380,10 @@ impl<I: Io> Node<I> {
         Ok(Some(receive))
     }
 
-    #[inline]
-    pub(crate) fn finish_receive(&mut self, id: ReceiveId, size: u32) {
-        let receive = self.receives.remove(id).expect("a posted receive");
-        let comm = &mut self.comms[receive.comm];
-        take_first(&mut comm.receives, |&(_, other)| other == id);
-        comm.trace.end(receive.grant_span, 0);
-        self.io
-            .finish(receive.request, receive.position, size, receive.rails);
-    }
-
     /// Fails a comm's unfinished receives. Nothing may be on its way to them.
     pub(crate) fn drop_receives(&mut self, comm: CommId) {
         let mut failed = None;
-        for (_, id) in std::mem::take(&mut self.comms[comm].receives) {
+        for id in self.comms[comm].receives.drain() {
             let receive = self.receives.remove(id).expect("listed by its comm");
             // A group's buffers are neighbours, and share one request.
             if failed.replace(receive.request) != Some(receive.request) {

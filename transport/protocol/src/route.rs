@@ -220,6 +220,7 @@ impl<I: Io> Node<I> {
         }
     }
 
+    #[cold]
     pub(crate) fn on_greeting(&mut self, rail: u8, greeting: &Greeting, address: &Address) {
         let Some((id, index)) = self.greeted_route(rail, greeting, address) else {
             return;

@@ -1,22 +1,30 @@
 //! A message's way out: eagerly in a frame, or, once granted, in pieces or in stripes.
 
-use ofi_tracing::{Fields as Traced, Mark, Range, Span};
-use zerocopy::IntoBytes;
+use std::ops::DerefMut;
 
-use crate::arena::{ReceiveId, SendId};
-use crate::comm::{Comm, Name, take_first};
-use crate::error::Violation;
+use ofi_tracing::{Fields as Traced, Range, Span};
+
+use crate::arena::{Arena, ReceiveId, SendId};
+use crate::comm::Comm;
+use crate::grant::{DIRECT_FROM, Granted};
+use crate::name::Name;
 use crate::peer::Peer;
 use crate::stripe::Striping;
-use crate::wire::{Ask, Eager, Fields, Grant, Header, Piece};
-use crate::{Buffer, CommId, Error, Io, MAX_RAILS, MAX_SENDS, Node, PeerId, Request, precedes};
+use crate::wire::{Ask, Eager, Fields, Header, Piece};
+use crate::{Buffer, CommId, Failed, Io, Node, PeerId, Request};
 
-pub(crate) struct Send {
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
     pub comm: CommId,
     pub name: Name,
     pub buffer: Buffer,
     pub size: u32,
     pub request: Request,
+}
+
+/// A message that could not be copied into a frame at once.
+pub(crate) struct Send {
+    pub message: Message,
     pub stage: Stage,
 }
 
@@ -43,7 +51,10 @@ impl Send {
     pub fn is_striped(&self) -> bool {
         matches!(self.stage, Stage::Striped(_))
     }
+}
 
+impl Message {
+    #[inline]
     pub fn traced(&self, rail: u8, bytes: u32) -> Traced {
         Traced {
             rail,
@@ -53,63 +64,55 @@ impl Send {
     }
 }
 
-/// A receive that the peer has posted.
-#[derive(Clone, Copy)]
-pub(crate) struct Granted {
-    name: Name,
-    pub receive: ReceiveId,
-    pub capacity: u32,
-    pub address: u64,
-    /// By the peer's rail. `None` asks for pieces.
-    pub keys: Option<[u64; MAX_RAILS]>,
-}
-
-impl Granted {
-    /// From this size, two copies on the callers' threads cost more than an acknowledgement.
-    const DIRECT_FROM: u32 = 32 << 10;
-
-    fn suits_eager(&self, size: u32) -> bool {
-        size <= self.capacity && (size < Self::DIRECT_FROM || self.keys.is_none())
-    }
-}
-
 /// A send that is wholly copied into frames, and is done when the last of them has left.
 pub(crate) struct Departing {
     frame: u32,
-    comm: CommId,
-    request: Request,
     size: u32,
-    span: Span,
+    request: Request,
+    comm: CommId,
+    span: Option<Span>,
 }
 
-impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
-    #[inline]
-    fn copy_eager(&mut self, io: &mut impl Io<Frame = F>, comm: &Comm, send: &Send) {
+impl<F: DerefMut<Target = [u8]>> Peer<F> {
+    #[inline(always)]
+    fn copy_eager(&mut self, io: &mut impl Io<Frame = F>, comm: &Comm, message: &Message) {
         let eager = Eager {
             comm: comm.remote,
-            tag: send.name.tag,
-            index: send.name.index,
+            tag: message.name.tag(),
+            index: message.name.index(),
         };
-        let room = self.outbox.push(io, eager, send.size as usize);
-        io.read(send.buffer, room);
-        self.await_departure(comm, send);
+        let room = self.outbox.push(io, eager, message.size as usize);
+        io.read(message.buffer, room);
+        self.await_departure(comm, message);
     }
 
-    #[inline]
-    fn await_departure(&mut self, comm: &Comm, send: &Send) {
+    #[inline(always)]
+    fn await_departure(&mut self, comm: &Comm, message: &Message) {
         let frame = self.outbox.newest();
-        let span = comm.trace.begin(
-            Range::SendEager,
-            send.traced(self.primary_rail(), send.size),
-        );
+        let span = comm.trace.begin_with(Range::SendEager, || {
+            message.traced(self.primary_rail(), message.size)
+        });
         self.last_vital = Some(frame);
         self.departing.push_back(Departing {
             frame,
-            comm: send.comm,
-            request: send.request,
-            size: send.size,
+            size: message.size,
+            request: message.request,
+            comm: message.comm,
             span,
         });
+    }
+
+    #[inline(always)]
+    pub fn finish_departed(&mut self, io: &mut impl Io<Frame = F>, comms: &Arena<CommId, Comm>) {
+        while let Some(done) =
+            (self.departing.front()).filter(|send| self.outbox.has_departed(send.frame))
+        {
+            if let Some(span) = done.span {
+                comms[done.comm].trace.end(span, done.size);
+            }
+            io.finish(done.request, 0, done.size, 0);
+            self.departing.pop_front();
+        }
     }
 
     #[inline]
@@ -122,7 +125,7 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
 
 impl<I: Io> Node<I> {
     /// The caller keeps at most `MAX_SENDS` unfinished on a comm. False means "try again".
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         id: CommId,
@@ -130,55 +133,94 @@ impl<I: Io> Node<I> {
         size: u32,
         tag: i32,
         request: Request,
-    ) -> Result<bool, Error> {
-        let Some(comm) = self.comms.get_mut(id).filter(|comm| comm.failure.is_none()) else {
-            return Err(self.failure(id).unwrap_or(Error::Aborted));
+    ) -> Result<bool, Failed> {
+        let Some(comm @ Comm { failure: None, .. }) = self.comms.get_mut(id) else {
+            return Err(Failed);
         };
         if !self.sends.has_room_for(1) {
             return Ok(false);
         }
         let peer_id = comm.peer;
         let peer = &mut self.peers[peer_id];
-        let name = comm.stream(tag).take_name();
-        let grant = take_first(&mut comm.grants, |grant| grant.name == name);
-        let eager = peer.is_eager(size)
-            && grant.is_none_or(|grant| grant.suits_eager(size))
-            && peer.credit.spend(size);
-        let stage = if eager {
-            Stage::Eager
-        } else {
-            Stage::Waiting {
-                since: self.ticks,
-                asked: false,
-            }
-        };
-        let send = Send {
+        let name = comm.stream(tag).next.advance();
+        let message = Message {
             comm: id,
             name,
             buffer,
             size,
             request,
-            stage,
         };
-        if eager && peer.to_copy.is_empty() && peer.outbox.has_room() {
-            peer.copy_eager(&mut self.io, comm, &send);
-            self.flush_unless_bursting(peer_id);
+        let eager = peer.is_eager(size)
+            && (comm.grants.get_mut(name)).is_none_or(|grant| grant.suits_eager(size))
+            && peer.credit.spend(size);
+        if !eager {
+            self.send_when_granted(message);
             return Ok(true);
         }
-        let send = self.sends.insert(send);
-        comm.sends.push_back(send);
-        if eager {
-            peer.to_copy.push_back(send);
-            self.flush_unless_bursting(peer_id);
-        } else if let Some(grant) = grant {
-            self.start(send, &grant);
-            self.flush_now(peer_id);
-        } else if peer.is_eager(size) {
-            // A receive this small is not granted unasked.
-            self.ask(send);
-            self.flush_unless_bursting(peer_id);
+        if comm.grants.take(name).is_some() {
+            comm.waste_grant(peer, &mut self.io);
+        }
+        if size >= DIRECT_FROM {
+            comm.want_grants(peer, &mut self.io);
+        }
+        if peer.to_copy.is_empty() && peer.outbox.has_room() {
+            peer.copy_eager(&mut self.io, comm, &message);
+            // A full frame gains nothing by waiting, and would leave the cache.
+            if peer.is_bursting(self.round) && !peer.outbox.is_too_full_for(size as usize) {
+                peer.schedule(&mut self.unflushed);
+            } else {
+                self.flush_now(peer_id);
+            }
+        } else {
+            self.send_when_room(message);
         }
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn send_when_room(&mut self, message: Message) {
+        let stage = Stage::Eager;
+        let id = self.sends.insert(Send { message, stage });
+        let comm = &mut self.comms[message.comm];
+        comm.sends.push(message.name, id);
+        let peer = comm.peer;
+        self.peers[peer].to_copy.push_back(id);
+        self.flush_unless_bursting(peer);
+    }
+
+    #[inline(always)]
+    fn send_when_granted(&mut self, message: Message) {
+        let comm = &mut self.comms[message.comm];
+        let (peer_id, since) = (comm.peer, self.ticks);
+        let peer = &mut self.peers[peer_id];
+        let (id, send) = self.sends.insert_with(|_| Send {
+            message,
+            stage: Stage::Waiting {
+                since,
+                asked: false,
+            },
+        });
+        comm.sends.push(message.name, id);
+        let mut has_records = comm.want_grants(peer, &mut self.io);
+        match comm.grants.take(message.name) {
+            Some(grant) if grant.can_take_stripes(message.size) => {
+                send.stage = Stage::Striped(Striping::new(&grant));
+                has_records |= self.place_or_wait(peer_id, id, true);
+            }
+            Some(grant) => {
+                self.start(peer_id, id, &grant);
+                has_records = true;
+            }
+            // A receive this small is not granted unasked.
+            None if peer.is_eager(message.size) => {
+                self.ask(id);
+                return self.flush_unless_bursting(peer_id);
+            }
+            None => {}
+        }
+        if has_records {
+            self.flush_now(peer_id);
+        }
     }
 
     fn ask(&mut self, id: SendId) {
@@ -187,12 +229,15 @@ impl<I: Io> Node<I> {
             since: self.ticks,
             asked: true,
         };
-        let comm = &self.comms[send.comm];
+        let Message {
+            comm, name, size, ..
+        } = send.message;
+        let comm = &self.comms[comm];
         let ask = Ask {
             comm: comm.remote,
-            tag: send.name.tag,
-            index: send.name.index,
-            size: send.size,
+            tag: name.tag(),
+            index: name.index(),
+            size,
         };
         self.tell(comm.peer, ask, &[]);
     }
@@ -206,81 +251,22 @@ impl<I: Io> Node<I> {
         }
     }
 
-    pub(crate) fn on_grant(
-        &mut self,
-        peer: PeerId,
-        grant: Grant,
-        payload: &[u8],
-    ) -> Result<(), Violation> {
-        let Some(comm) = self.comms.addressed(peer, grant.comm) else {
-            return Ok(());
-        };
-        let mut keys = [0; MAX_RAILS];
-        keys.as_mut_bytes()
-            .get_mut(..payload.len())
-            .ok_or(Violation("a grant with too many keys"))?
-            .copy_from_slice(payload);
-        let name = Name {
-            tag: grant.tag,
-            index: grant.index,
-        };
-        let keys = (!payload.is_empty()).then_some(keys);
-        let granted = Granted {
-            name,
-            receive: grant.receive,
-            capacity: grant.capacity,
-            address: grant.address,
-            keys,
-        };
-        let sender = &self.peers[peer];
-        if keys.is_none() && sender.copying.is_none() {
-            return Err(Violation("a grant that asks to copy GPU memory"));
-        }
-        comm.trace.mark(
-            Mark::SendCtrlRecv,
-            Traced {
-                rail: sender.primary_rail(),
-                bytes: grant.capacity,
-                seq: name.number(),
-            },
-        );
-        if !precedes(name.index, comm.stream(name.tag).next) {
-            // A grant comes again when its keys change.
-            if let Some(held) = comm.grants.iter_mut().find(|held| held.name == name) {
-                *held = granted;
-            } else if comm.grants.len() < MAX_SENDS {
-                comm.grants.push_back(granted);
-            } else {
-                return Err(Violation("too many grants"));
-            }
-        } else if let Some(&id) = comm.sends.iter().find(|&&id| self.sends[id].name == name) {
-            match &mut self.sends[id].stage {
-                Stage::Waiting { .. } => self.start(id, &granted),
-                Stage::Striped(striping) => striping.grant.keys = keys.or(striping.grant.keys),
-                Stage::Eager | Stage::Pieces { .. } => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn start(&mut self, id: SendId, grant: &Granted) {
-        let send = &mut self.sends[id];
-        if send.size > grant.capacity {
-            let (comm, size) = (send.comm, send.size);
-            return self.abort_oversize(comm, size, grant.capacity);
-        }
-        let peer_id = self.comms[send.comm].peer;
-        let peer = &mut self.peers[peer_id];
+    /// Starts a waiting send at the next flush.
+    pub(crate) fn start(&mut self, peer_id: PeerId, id: SendId, grant: &Granted) {
+        let (send, peer) = (&mut self.sends[id], &mut self.peers[peer_id]);
+        let Message { comm, size, .. } = send.message;
         peer.schedule(&mut self.unflushed);
-        if grant.keys.is_none() || send.size == 0 {
+        if grant.can_take_stripes(size) {
+            send.stage = Stage::Striped(Striping::new(grant));
+            self.place_or_wait(peer_id, id, false);
+        } else if size > grant.capacity {
+            self.abort_oversize(comm, size, grant.capacity);
+        } else {
             send.stage = Stage::Pieces {
                 receive: grant.receive,
                 copied: 0,
             };
             peer.to_copy.push_back(id);
-        } else {
-            send.stage = Stage::Striped(Striping::new(*grant));
-            self.place_or_wait(peer_id, id);
         }
     }
 
@@ -290,46 +276,30 @@ impl<I: Io> Node<I> {
         while peer.outbox.has_room()
             && let Some(&id) = peer.to_copy.front()
         {
-            let send = &mut self.sends[id];
-            let comm = &mut self.comms[send.comm];
-            if let Stage::Pieces { receive, copied } = &mut send.stage {
+            let Send { message, stage } = &mut self.sends[id];
+            let comm = &mut self.comms[message.comm];
+            if let Stage::Pieces { receive, copied } = stage {
                 // Whole words, so that no piece ends between an LL flag and its data.
                 let longest = (peer.outbox.capacity - Header::SIZE - Piece::SIZE) as u32 & !7;
-                let len = longest.min(send.size - *copied);
+                let len = longest.min(message.size - *copied);
                 let piece = Piece {
                     comm: comm.remote,
                     receive: *receive,
-                    size: send.size,
+                    size: message.size,
                 };
                 let room = peer.outbox.push(&mut self.io, piece, len as usize);
-                self.io.read(send.buffer.at(*copied), room);
+                self.io.read(message.buffer.at(*copied), room);
                 *copied += len;
-                if *copied < send.size {
+                if *copied < message.size {
                     continue;
                 }
-                peer.await_departure(comm, send);
+                peer.await_departure(comm, message);
             } else {
-                peer.copy_eager(&mut self.io, comm, send);
+                peer.copy_eager(&mut self.io, comm, message);
             }
             peer.to_copy.pop_front();
-            take_first(&mut comm.sends, |&other| other == id);
+            comm.sends.take(message.name);
             self.sends.remove(id);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn finish_departed(&mut self, peer: PeerId) {
-        let peer = &mut self.peers[peer];
-        while let Some(done) = peer
-            .departing
-            .front()
-            .filter(|send| peer.outbox.has_departed(send.frame))
-        {
-            if done.span != Span::default() {
-                self.comms[done.comm].trace.end(done.span, done.size);
-            }
-            self.io.finish(done.request, 0, done.size, 0);
-            peer.departing.pop_front();
         }
     }
 
@@ -337,8 +307,8 @@ impl<I: Io> Node<I> {
     pub(crate) fn drop_sends(&mut self, comm_id: CommId) {
         let comm = &mut self.comms[comm_id];
         let peer_id = comm.peer;
-        let sends = std::mem::take(&mut comm.sends);
-        comm.grants.clear();
+        let sends: Vec<_> = comm.sends.drain().collect();
+        comm.grants = Default::default();
         let peer = &mut self.peers[peer_id];
         peer.to_copy.retain(|id| !sends.contains(id));
         peer.unplaced.retain(|id| !sends.contains(id));
@@ -349,15 +319,15 @@ impl<I: Io> Node<I> {
             send.comm != comm_id
         });
         for id in sends {
-            let send = self.sends.remove(id).expect("listed by its comm");
+            let Send { message, stage } = self.sends.remove(id).expect("listed by its comm");
             // A receiver that has everything may close before our own completions are read.
-            if matches!(&send.stage, Stage::Striped(striping) if striping.has_arrived()) {
-                self.io.finish(send.request, 0, send.size, 0);
+            if matches!(&stage, Stage::Striped(striping) if striping.has_arrived()) {
+                self.io.finish(message.request, 0, message.size, 0);
             } else {
-                self.io.fail(send.request);
+                self.io.fail(message.request);
             }
-            match send.stage {
-                Stage::Eager => self.peers[peer_id].credit.refund(send.size),
+            match stage {
+                Stage::Eager => self.peers[peer_id].credit.refund(message.size),
                 Stage::Striped(striping) => self.orphan_stripes(&striping),
                 Stage::Waiting { .. } | Stage::Pieces { .. } => {}
             }

@@ -110,6 +110,7 @@ impl<I: Io> Node<I> {
         Ok(sender)
     }
 
+    #[cold]
     pub(crate) fn on_connect(&mut self, peer: PeerId, connect: Connect) {
         let Some(listener) = self
             .listeners
@@ -132,6 +133,7 @@ impl<I: Io> Node<I> {
         );
     }
 
+    #[cold]
     pub(crate) fn on_accept(&mut self, peer: PeerId, accept: Accept) {
         match self.comms.get_mut(accept.comm) {
             Some(comm) if comm.peer == peer && !comm.is_connected() => {

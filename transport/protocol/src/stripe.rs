@@ -1,26 +1,29 @@
 //! The sender's side of a large message: its stripes, from planning until each has arrived.
 
-use std::time::Duration;
-
 use arrayvec::ArrayVec;
 use ofi_tracing::{Mark, Range, Span};
 
 use crate::arena::SendId;
-use crate::comm::take_first;
+use crate::grant::Granted;
+use crate::name::Name;
 use crate::outbound::MAX_LINKS;
 use crate::plan::{Choice, divide, earliest};
-use crate::send::{Granted, Send, Stage};
+use crate::send::{Message, Send, Stage};
 use crate::wire::{Arrived, Immediate, Landed, MAX_STRIPES, Size, Tagged};
 use crate::{
     Buffer, CommId, Delivery, Fault, Io, LinkId, Node, PeerId, Post, StripeId, Target, Transfer,
 };
 
+/// With this many sends unfinished, a comm is in no hurry for any one's acknowledgement.
+const CROWD: usize = 3;
+
 pub(crate) struct Striping {
     pub grant: Granted,
     /// Empty until there is a link to plan with.
     parts: ArrayVec<Part, MAX_STRIPES>,
-    /// Parts that the receiver has not reported.
-    missing: usize,
+    /// Parts that the receiver has not reported, and parts that are not finished.
+    missing: u8,
+    unfinished: u8,
 }
 
 /// A range of the message. Its bounds never change, so a resend replaces exactly one attempt.
@@ -45,14 +48,15 @@ pub(crate) struct Stripe {
     send: Option<SendId>,
     pub comm: CommId,
     pub link: LinkId,
-    part: usize,
+    part: u8,
     pub source: Buffer,
     len: u32,
-    tag: u64,
+    target: Target,
+    immediate: Immediate,
     /// The fabric has it, and has not said that it is done with it.
     pub posted: bool,
     progress: Progress,
-    span: Span,
+    span: Option<Span>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,11 +68,13 @@ enum Progress {
 }
 
 impl Striping {
-    pub fn new(grant: Granted) -> Self {
+    #[inline(always)]
+    pub fn new(grant: &Granted) -> Self {
         Self {
-            grant,
+            grant: *grant,
             parts: ArrayVec::new(),
             missing: 0,
+            unfinished: 0,
         }
     }
 
@@ -77,6 +83,7 @@ impl Striping {
         self.missing == 0 && !self.parts.is_empty()
     }
 
+    #[inline]
     fn attempt(&self, part: usize) -> Option<StripeId> {
         match self.parts.get(part)?.state {
             PartState::Attempt(id) => Some(id),
@@ -84,200 +91,196 @@ impl Striping {
         }
     }
 
-    fn immediate(&self, part: usize, size: u32) -> Immediate {
-        Immediate::new(
-            self.grant.receive,
-            part,
-            self.parts.len(),
-            size == self.grant.capacity,
-        )
+    /// Returns whether that was the last part.
+    #[inline(always)]
+    fn finish(&mut self, part: u8) -> bool {
+        self.parts[usize::from(part)].state = PartState::Finished;
+        self.unfinished -= 1;
+        self.unfinished == 0
     }
 }
 
 impl Send {
-    fn striping(&mut self) -> &mut Striping {
+    #[inline(always)]
+    fn striping(&mut self) -> (&Message, &mut Striping) {
         match &mut self.stage {
-            Stage::Striped(striping) => striping,
+            Stage::Striped(striping) => (&self.message, striping),
             _ => unreachable!("only a striped send has stripes"),
         }
     }
 }
 
+impl Stripe {
+    #[inline(always)]
+    fn transfer(&self, id: StripeId, more: bool) -> Transfer {
+        Transfer {
+            id,
+            source: self.source,
+            len: self.len,
+            target: self.target,
+            more,
+        }
+    }
+}
+
 impl<I: Io> Node<I> {
-    pub(crate) fn place_or_wait(&mut self, peer: PeerId, id: SendId) {
-        if !self.peers[peer].unplaced.is_empty() || !self.place(peer, id) {
-            let send = &self.sends[id];
-            self.comms[send.comm]
-                .trace
-                .mark(Mark::PendingInsert, send.traced(0, send.size));
+    /// Returns whether it has left something for a flush. Without `at_once` that is every stripe,
+    /// so that those of several sends can share a doorbell.
+    #[inline(always)]
+    pub(crate) fn place_or_wait(&mut self, peer: PeerId, id: SendId, at_once: bool) -> bool {
+        let placed = self.place(peer, id, at_once, false);
+        if placed.is_none() {
+            self.mark_pending(id, Mark::PendingInsert);
             self.peers[peer].unplaced.push_back(id);
         }
+        placed.unwrap_or(true)
     }
 
     pub(crate) fn place_waiting(&mut self, peer: PeerId) {
         while let Some(&id) = self.peers[peer].unplaced.front()
-            && self.place(peer, id)
+            && self.place(peer, id, false, true).is_some()
         {
-            let send = &self.sends[id];
-            self.comms[send.comm]
-                .trace
-                .mark(Mark::PendingRemove, send.traced(0, send.size));
+            self.mark_pending(id, Mark::PendingRemove);
             self.peers[peer].unplaced.pop_front();
         }
     }
 
-    /// Gives each part of a send a link. False if there is none.
-    fn place(&mut self, peer: PeerId, id: SendId) -> bool {
+    #[cold]
+    fn mark_pending(&self, id: SendId, mark: Mark) {
+        let message = &self.sends[id].message;
+        (self.comms[message.comm].trace).mark(mark, message.traced(0, message.size));
+    }
+
+    /// Gives each part of a send that needs one a link, and returns whether there is something to
+    /// flush. `None` if there is no link, or if others wait for one and it is not the `first` of them.
+    fn place(&mut self, peer_id: PeerId, id: SendId, at_once: bool, first: bool) -> Option<bool> {
+        let mut peer = &mut self.peers[peer_id];
+        if peer.wants_links {
+            self.open_links(peer_id);
+            peer = &mut self.peers[peer_id];
+        }
         let mut choices = ArrayVec::<Choice<LinkId>, MAX_LINKS>::new();
-        self.usable_links(peer, &mut choices);
-        if choices.is_empty() {
-            return false;
+        peer.usable_links(&mut self.links, &mut choices);
+        if choices.is_empty() || !(first || peer.unplaced.is_empty()) {
+            return None;
         }
-        let send = &mut self.sends[id];
-        let (comm, size) = (send.comm, send.size);
-        let striping = send.striping();
-        if !striping.parts.is_empty() {
-            for (index, part) in striping
-                .parts
-                .clone()
-                .iter()
-                .enumerate()
-                .filter(|(_, part)| part.state == PartState::NeedsLink)
-            {
-                self.attempt(
-                    peer,
-                    id,
-                    index,
-                    earliest(&choices, part.len).expect("not empty"),
-                );
-            }
-            return true;
-        }
-        let stripes = divide(&mut choices, size, self.config.min_stripe);
-        let mut offset = 0;
-        for &(_, len) in &stripes {
-            striping.parts.push(Part {
-                offset,
-                len,
-                state: PartState::NeedsLink,
+        let (message, striping) = self.sends[id].striping();
+        let (comm, size, grant) = (&self.comms[message.comm], message.size, &striping.grant);
+        let (delivery, mut has_records) = (self.config.delivery, false);
+        let mut links = ArrayVec::<LinkId, MAX_STRIPES>::new();
+        if striping.parts.is_empty() {
+            let mut offset = 0;
+            divide(&mut choices, size, self.config.min_stripe, |link, len| {
+                let state = PartState::NeedsLink;
+                striping.parts.push(Part { offset, len, state });
+                links.push(link);
+                offset += len;
             });
-            offset += len;
-        }
-        striping.missing = stripes.len();
-        if self.config.delivery == Delivery::Immediate && size < striping.grant.capacity {
-            let record = Size {
-                comm: self.comms[comm].remote,
-                receive: striping.grant.receive,
-                size,
-            };
-            self.tell_for_sure(peer, record);
-        }
-        for (index, &(link, _)) in stripes.iter().enumerate() {
-            self.attempt(peer, id, index, link);
-        }
-        true
-    }
-
-    fn attempt(&mut self, peer_id: PeerId, id: SendId, part: usize, link: LinkId) {
-        let now = self.rate_clock(peer_id);
-        let send = &mut self.sends[id];
-        let Part { offset, len, .. } = send.striping().parts[part];
-        let (peer, outbound) = (&mut self.peers[peer_id], self.links[link].outbound());
-        let route = &mut peer.routes[outbound.route];
-        let comm = &self.comms[send.comm];
-        let tag = outbound.take(len, self.ticks);
-        route.rate.sent(len, now);
-        let stripe = self.stripes.insert(Stripe {
-            send: Some(id),
-            comm: send.comm,
-            link,
-            part,
-            source: send.buffer.at(offset),
-            len,
-            tag,
-            posted: false,
-            progress: Progress::InDoubt,
-            span: comm
-                .trace
-                .begin(Range::SendWriteSeg, send.traced(route.local, len)),
-        });
-        peer.to_post.push_back(stripe);
-        let size = send.size;
-        let striping = send.striping();
-        striping.parts[part].state = PartState::Attempt(stripe);
-        if self.config.delivery == Delivery::Tagged {
-            let (receive, stripe) = (striping.grant.receive, striping.immediate(part, size));
-            let tagged = Tagged {
-                comm: comm.remote,
-                receive,
-                size,
-                stripe,
-                link: outbound.inbound,
-                offset,
-                len,
-                tag,
-            };
-            self.tell(peer_id, tagged, &[]);
-        }
-    }
-
-    /// Rates only serve to choose between routes, so a single route is spared the clock.
-    fn rate_clock(&self, peer: PeerId) -> Duration {
-        if self.peers[peer].routes.len() > 1 {
-            self.io.now()
+            (striping.missing, striping.unfinished) = (links.len() as u8, links.len() as u8);
+            if delivery == Delivery::Immediate && size < grant.capacity {
+                let (comm, receive) = (comm.remote, grant.receive);
+                peer.push_vital(
+                    &mut self.io,
+                    Size {
+                        comm,
+                        receive,
+                        size,
+                    },
+                );
+                has_records = true;
+            }
         } else {
-            Duration::ZERO
+            let link_for = |part: &Part| choices[earliest(&choices, part.len)].link;
+            links.extend(striping.parts.iter().map(link_for));
         }
+        let now = peer.rate_clock(&self.io, &mut None);
+        let (full, patient) = (size == grant.capacity, comm.sends.len() >= CROWD);
+        let whole = Immediate::new(grant.receive, links.len(), full, patient);
+        for (index, (part, &link)) in striping.parts.iter_mut().zip(&links).enumerate() {
+            if part.state != PartState::NeedsLink {
+                continue;
+            }
+            let (offset, len, immediate) = (part.offset, part.len, whole.of_stripe(index));
+            let outbound = self.links[link].outbound();
+            outbound.take(len, self.ticks);
+            let route = &mut peer.routes[outbound.route];
+            route.rate.sent(len, now);
+            let span =
+                (comm.trace).begin_with(Range::SendWriteSeg, || message.traced(route.local, len));
+            let target = if delivery == Delivery::Tagged {
+                let tag = outbound.next_tag();
+                let tagged = Tagged {
+                    comm: comm.remote,
+                    receive: grant.receive,
+                    size,
+                    stripe: immediate,
+                    link: outbound.inbound,
+                    offset,
+                    len,
+                    tag,
+                };
+                peer.outbox.push(&mut self.io, tagged, 0);
+                has_records = true;
+                Target::Tag(tag)
+            } else {
+                Target::Memory {
+                    address: grant.address.wrapping_add(offset.into()),
+                    key: grant.keys[usize::from(route.remote)],
+                    immediate: delivery.immediate(immediate, size),
+                }
+            };
+            let (stripe_id, stripe) = self.stripes.insert_with(|_| Stripe {
+                send: Some(id),
+                comm: message.comm,
+                link,
+                part: index as u8,
+                source: message.buffer.at(offset),
+                len,
+                target,
+                immediate,
+                posted: false,
+                progress: Progress::InDoubt,
+                span,
+            });
+            part.state = PartState::Attempt(stripe_id);
+            // An announcement must leave before its stripe.
+            stripe.posted = at_once
+                && delivery != Delivery::Tagged
+                && peer.to_post.is_empty()
+                && self.io.transfer(link, &stripe.transfer(stripe_id, false)) != Post::Busy;
+            if stripe.posted {
+                outbound.note_posted(false);
+            } else {
+                peer.to_post.push_back((stripe_id, link));
+            }
+        }
+        Some(has_records || !peer.to_post.is_empty() || peer.turn.is_due())
     }
 
     /// Hands stripes to the fabric. Returns whether it refused some.
+    #[inline(never)]
     pub(crate) fn post_stripes(&mut self, peer: PeerId) -> bool {
-        let peer = &mut self.peers[peer];
+        let to_post = &mut self.peers[peer].to_post;
         let mut busy = ArrayVec::<LinkId, MAX_LINKS>::new();
-        for remaining in (0..peer.to_post.len()).rev() {
-            let id = peer.to_post.pop_front().expect("counted");
+        for remaining in (0..to_post.len()).rev() {
+            let (id, link) = to_post.pop_front().expect("counted");
             let Some(stripe) = self.stripes.get(id) else {
                 continue;
             };
-            let (link, outbound) = (stripe.link, self.links[stripe.link].outbound());
+            let outbound = self.links[link].outbound();
             if !outbound.is_up() {
                 continue;
             }
-            let send = &mut self.sends[stripe.send.expect("an orphan is posted or removed")];
-            let (start, size) = (send.buffer.address, send.size);
-            let striping = send.striping();
-            let immediate = u64::from(striping.immediate(stripe.part, size).0);
-            let memory = |immediate| Target::Memory {
-                address: striping
-                    .grant
-                    .address
-                    .wrapping_add((stripe.source.address - start) as u64),
-                key: striping.grant.keys.as_ref().map_or(0, |keys| {
-                    keys[usize::from(peer.routes[outbound.route].remote)]
-                }),
-                immediate,
+            let follows = |index| {
+                let (next, on) = to_post[index];
+                on == link && self.stripes.get(next).is_some()
             };
-            let target = match self.config.delivery {
-                Delivery::Immediate => memory(Some(immediate)),
-                Delivery::WideImmediate => memory(Some(immediate | u64::from(size) << 32)),
-                Delivery::FollowUp => memory(None),
-                Delivery::Tagged => Target::Tag(stripe.tag),
-            };
-            let mut next = peer.to_post.iter().take(remaining.min(MAX_STRIPES));
-            let more = outbound.may_batch()
-                && next.any(|&next| self.stripes.get(next).is_some_and(|next| next.link == link));
-            let transfer = Transfer {
-                id,
-                source: stripe.source,
-                len: stripe.len,
-                target,
-                more,
-            };
+            let more = outbound.may_batch() && (0..remaining.min(MAX_STRIPES)).any(follows);
             if busy.contains(&link) {
-                peer.to_post.push_back(id);
-            } else if self.io.transfer(link, transfer) == Post::Busy {
+                to_post.push_back((id, link));
+            } else if self.io.transfer(link, &stripe.transfer(id, more)) == Post::Busy {
                 busy.push(link);
-                peer.to_post.push_back(id);
+                to_post.push_back((id, link));
             } else {
                 outbound.note_posted(more);
                 self.stripes[id].posted = true;
@@ -287,6 +290,7 @@ impl<I: Io> Node<I> {
     }
 
     /// The fabric is done with a stripe's source.
+    #[inline(always)]
     pub fn on_stripe_sent(&mut self, id: StripeId, result: Result<(), Fault>) {
         let stripe = &mut self.stripes[id];
         stripe.posted = false;
@@ -295,86 +299,83 @@ impl<I: Io> Node<I> {
             None => drop(self.stripes.remove(id)),
             Some(_) if stripe.progress == Progress::Arrived => self.finish_stripe(id),
             Some(send) if result.is_ok() && self.config.delivery == Delivery::FollowUp => {
-                stripe.progress = Progress::Delivered;
-                let (comm, size) = (&self.comms[stripe.comm], self.sends[send].size);
-                let striping = self.sends[send].striping();
-                let rail = self.peers[comm.peer].routes[self.links[link].outbound().route]
-                    .remote
-                    .into();
-                let (receive, stripe) = (
-                    striping.grant.receive,
-                    striping.immediate(stripe.part, size),
-                );
-                self.tell(
-                    comm.peer,
-                    Landed {
-                        comm: comm.remote,
-                        receive,
-                        size,
-                        stripe,
-                        rail,
-                    },
-                    &[],
-                );
+                self.follow_up(id, send)
             }
             Some(_) => {}
         }
         self.note_completion(link, result);
     }
 
-    pub(crate) fn on_arrived(&mut self, peer: PeerId, arrived: Arrived) {
-        let Some(comm) = self.comms.addressed(peer, arrived.comm) else {
-            return;
+    /// Tells the receiver of a stripe that had no immediate to do it.
+    #[inline(never)]
+    fn follow_up(&mut self, id: StripeId, send: SendId) {
+        let stripe = &mut self.stripes[id];
+        stripe.progress = Progress::Delivered;
+        let (message, striping) = self.sends[send].striping();
+        let (comm, route) = (
+            &self.comms[stripe.comm],
+            self.links[stripe.link].outbound().route,
+        );
+        let landed = Landed {
+            comm: comm.remote,
+            receive: striping.grant.receive,
+            size: message.size,
+            stripe: stripe.immediate,
+            rail: self.peers[comm.peer].routes[route].remote.into(),
         };
-        // A send that has arrived may outlast its receive for so long that the id is used again.
-        let found = comm
-            .sends
-            .iter()
-            .find_map(|&send| match &self.sends[send].stage {
-                Stage::Striped(striping)
-                    if striping.grant.receive == arrived.receive && !striping.has_arrived() =>
-                {
-                    Some((send, striping.attempt(arrived.stripe as usize)?))
-                }
-                _ => None,
-            });
-        let Some((send, id)) = found else {
-            return;
+        self.tell(comm.peer, landed, &[]);
+    }
+
+    #[inline(always)]
+    pub(crate) fn on_arrived(&mut self, peer: PeerId, arrived: Arrived) -> Option<()> {
+        let comm = self.comms.addressed(peer, arrived.comm)?;
+        let name = Name::new(arrived.tag, arrived.index);
+        let send_id = *comm.sends.get_mut(name)?;
+        let Send {
+            message,
+            stage: Stage::Striped(striping),
+        } = &mut self.sends[send_id]
+        else {
+            return None;
         };
+        let id = striping.attempt(arrived.stripe as usize)?;
         let stripe = &mut self.stripes[id];
         if std::mem::replace(&mut stripe.progress, Progress::Arrived) == Progress::Arrived {
-            return;
+            return None;
         }
-        self.sends[send].striping().missing -= 1;
-        comm.trace.end(stripe.span, stripe.len);
-        let (link, len, posted) = (stripe.link, stripe.len, stripe.posted);
-        let now = self.rate_clock(peer);
+        striping.missing -= 1;
+        if let Some(span) = stripe.span {
+            comm.trace.end(span, stripe.len);
+        }
         let peer = &mut self.peers[peer];
-        peer.watch.blocked = None;
-        if let Some(outbound) = self
-            .links
-            .get_mut(link)
-            .map(|link| link.outbound())
-            .filter(|link| link.is_up())
-        {
-            outbound.relieve(len, self.ticks);
-            peer.routes[outbound.route].rate.arrived(len, now);
+        peer.watch.unblock();
+        let outbound = self.links.get_mut(stripe.link).map(|link| link.outbound());
+        if let Some(outbound) = outbound.filter(|link| link.is_up()) {
+            outbound.relieve(stripe.len, self.ticks);
+            let now = peer.rate_clock(&self.io, &mut self.clock);
+            peer.routes[outbound.route].rate.arrived(stripe.len, now);
         }
-        if !posted {
-            self.finish_stripe(id);
+        if !stripe.posted {
+            let is_last = striping.finish(stripe.part);
+            self.stripes.remove(id);
+            if is_last {
+                self.io.finish(message.request, 0, message.size, 0);
+                comm.sends.take(name);
+                self.sends.remove(send_id);
+            }
         }
+        Some(())
     }
 
     /// Counts an arrived stripe towards its send.
+    #[inline(never)]
     fn finish_stripe(&mut self, id: StripeId) {
         let part = self.stripes[id].part;
         let send_id = self.detach(id).expect("not an orphan");
-        let send = &mut self.sends[send_id];
-        let parts = &mut send.striping().parts;
-        parts[part].state = PartState::Finished;
-        if parts.iter().all(|part| part.state == PartState::Finished) {
-            self.io.finish(send.request, 0, send.size, 0);
-            take_first(&mut self.comms[send.comm].sends, |&other| other == send_id);
+        let (message, striping) = self.sends[send_id].striping();
+        if striping.finish(part) {
+            self.io.finish(message.request, 0, message.size, 0);
+            self.comms[message.comm].sends.take(message.name);
             self.sends.remove(send_id);
         }
     }
@@ -419,10 +420,11 @@ impl<I: Io> Node<I> {
                 Progress::Delivered => {}
                 Progress::InDoubt => {
                     let send_id = self.detach(id).expect("selected for its send");
-                    let (send, trace) = (&mut self.sends[send_id], &self.comms[comm].trace);
-                    trace.abandon(span);
-                    trace.mark(Mark::Retry, send.traced(rail, len));
-                    send.striping().parts[part].state = PartState::NeedsLink;
+                    let (message, striping) = self.sends[send_id].striping();
+                    let trace = &self.comms[comm].trace;
+                    trace.abandon(span.unwrap_or_default());
+                    trace.mark(Mark::Retry, message.traced(rail, len));
+                    striping.parts[usize::from(part)].state = PartState::NeedsLink;
                     let peer = &mut self.peers[peer];
                     if !peer.unplaced.contains(&send_id) {
                         peer.unplaced.push_front(send_id);

@@ -12,8 +12,8 @@ use std::time::Instant;
 
 use ofi_fabric::sys::{FI_READ, FI_RECV, fi_addr_t};
 use ofi_fabric::{
-    CompletionQueue, ConnectionRequest, Contexts, Domain, Endpoint, Fabric, Listener, Region,
-    SharedReceives,
+    Batch, CompletionQueue, ConnectionRequest, Contexts, Domain, Endpoint, Fabric, Listener,
+    Region, SharedReceives,
 };
 use ofi_protocol::{Address, Fault, LinkId, Purpose, Receipt, StripeId};
 
@@ -111,6 +111,7 @@ pub(crate) struct Port {
     inbox: Option<Pages>,
     unposted: Vec<u16>,
     contexts: Contexts<Work>,
+    batch: Batch,
     /// Counts down the rounds of chores during which a new connection gets close attention.
     connecting: u8,
     rail: Rail,
@@ -185,6 +186,7 @@ impl Port {
             inbox: None,
             unposted: Vec::new(),
             contexts: Contexts::default(),
+            batch: Batch::default(),
             connecting: 0,
             rail,
         })

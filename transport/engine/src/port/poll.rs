@@ -1,85 +1,89 @@
 //! Turning a port's completions into events.
 
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
-use ofi_fabric::{Completion, Failure, Read};
+use ofi_fabric::Failure;
 use ofi_protocol::Fault;
 
 use super::{Event, Events, Port, Work, fault};
 
-/// Completions taken by one read.
-const BATCH: usize = 32;
-
 impl Port {
-    /// Reads the completion queue once. Returns whether it held anything.
-    #[inline]
+    /// Reads the completion queue once. Returns whether it held anything, for `next_event` or, if
+    /// a failure, in `events`. All that the last read found must have been taken.
+    #[inline(always)]
+    pub fn read(&mut self, events: &mut Events) -> bool {
+        if !self.unposted.is_empty() {
+            // A buffer that cannot be posted now is tried again next time.
+            let _ = self.post_receives();
+        }
+        (self.queue.read(&mut self.batch)).unwrap_or_else(|error| self.on_error(error, events))
+    }
+
+    /// Like `read`, with every event queued.
     pub fn poll(&mut self, events: &mut Events) -> bool {
-        // A buffer that cannot be posted now is tried again next time.
-        let _ = self.post_receives();
-        let mut room = [const { MaybeUninit::uninit() }; BATCH];
-        match self.queue.read(&mut room) {
-            Ok(Read::Completions(completions)) => {
-                completions
-                    .iter()
-                    .for_each(|completion| self.complete(completion, events));
-                !completions.is_empty()
+        let eventful = self.read(events);
+        self.queue_events(events);
+        eventful
+    }
+
+    /// It may be called amid the events of a read, by one of them that closes a link.
+    pub(super) fn drain(&mut self, events: &mut Events) {
+        self.queue_events(events);
+        while self.poll(events) {}
+    }
+
+    fn queue_events(&mut self, events: &mut Events) {
+        events.extend(std::iter::from_fn(|| self.next_event()));
+    }
+
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        let (rail, limits) = (self.rail.index, &self.rail.provider.limits);
+        loop {
+            let completion = self.batch.take()?;
+            if let Some(immediate) = completion.immediate() {
+                let immediate = immediate & limits.immediate_mask;
+                return Some(Event::Landed { rail, immediate });
             }
-            Ok(Read::Failure(failure)) => {
+            // SAFETY: this queue's operations were all posted with contexts from this pool.
+            let release = |context| unsafe { self.contexts.release(context) };
+            let Some(work) = completion.context().and_then(release) else {
+                continue;
+            };
+            return Some(match work {
+                Work::Receive { slot } => Event::Frame {
+                    rail,
+                    slot,
+                    len: completion.received_len().min(limits.frame) as u32,
+                },
+                Work::Frame { frame, receipt, .. } => Event::FrameSent {
+                    frame,
+                    receipt: Some(receipt),
+                },
+                Work::Stripe { id, .. } => Event::StripeSent(id),
+                Work::Expect { immediate, .. } => Event::Landed {
+                    rail,
+                    immediate: immediate.into(),
+                },
+                Work::Flush { flush } => Event::Flushed { flush, rail },
+            });
+        }
+    }
+
+    /// Returns whether it was one operation's failure, rather than the queue's.
+    #[cold]
+    fn on_error(&mut self, error: ofi_fabric::Error, events: &mut Events) -> bool {
+        match self.queue.explain(error) {
+            Ok(failure) => {
                 self.on_failure(failure, events);
                 true
             }
             Err(error) => {
-                events.extend(
-                    self.links
-                        .iter()
-                        .flatten()
-                        .map(|link| Event::Down(link.id, fault(error))),
-                );
+                let links = self.links.iter().flatten();
+                events.extend(links.map(|link| Event::Down(link.id, fault(error))));
                 false
             }
         }
-    }
-
-    pub(super) fn drain(&mut self, events: &mut Events) {
-        while self.poll(events) {}
-    }
-
-    #[inline]
-    fn complete(&mut self, completion: &Completion, events: &mut Events) {
-        let rail = self.rail.index;
-        if let Some(immediate) = completion.immediate() {
-            return events.push_back(Event::Landed {
-                rail,
-                immediate: immediate & self.rail.provider.limits.immediate_mask,
-            });
-        }
-        // SAFETY: this queue's operations were all posted with contexts from this pool.
-        let Some(work) = completion
-            .context()
-            .and_then(|context| unsafe { self.contexts.release(context) })
-        else {
-            return;
-        };
-        events.push_back(match work {
-            Work::Receive { slot } => Event::Frame {
-                rail,
-                slot,
-                len: completion
-                    .received_len()
-                    .min(self.rail.provider.limits.frame) as u32,
-            },
-            Work::Frame { frame, receipt, .. } => Event::FrameSent {
-                frame,
-                receipt: Some(receipt),
-            },
-            Work::Stripe { id, .. } => Event::StripeSent(id),
-            Work::Expect { immediate, .. } => Event::Landed {
-                rail,
-                immediate: immediate.into(),
-            },
-            Work::Flush { flush } => Event::Flushed { flush, rail },
-        });
     }
 
     #[cold]

@@ -138,7 +138,7 @@ impl Port {
     }
 
     #[inline]
-    pub fn transfer(&mut self, id: LinkId, transfer: Transfer, events: &mut Events) -> Post {
+    pub fn transfer(&mut self, id: LinkId, transfer: &Transfer, events: &mut Events) -> Post {
         let from = self.local(transfer.source, transfer.len);
         let more = if transfer.more { FI_MORE } else { 0 };
         let tag_mask = self.rail.provider.limits.tag_mask;

@@ -6,22 +6,19 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ofi_protocol::MAX_GROUP;
 
-use super::atomic::{AtomicU8, AtomicU32};
+use super::atomic::AtomicU32;
 
-const FREE: u8 = 0;
-const PENDING: u8 = 1;
-const DONE: u8 = 2;
-const FAILED: u8 = 3;
+// The word's bytes, from the low end: the unfinished buffers, a bit for each rail that wrote to
+// them, all the buffers, and the failure. A free request's is zero.
+const UNFINISHED: u32 = 0xff;
+const RAILS_SHIFT: u32 = 8;
+const COUNT_SHIFT: u32 = 16;
+const FAILED: u32 = 1 << 24;
 
 /// The default is free.
 #[derive(Default)]
 pub struct Status {
-    state: AtomicU8,
-    /// Buffers in the group, and how many of them are unfinished.
-    count: AtomicU8,
-    unfinished: AtomicU8,
-    /// A bit for each rail that wrote to them.
-    rails: AtomicU8,
+    word: AtomicU32,
     sizes: [AtomicU32; MAX_GROUP],
 }
 
@@ -35,66 +32,68 @@ pub enum Outcome {
 impl Status {
     #[inline]
     pub fn is_free(&self) -> bool {
-        self.state.load(Acquire) == FREE
+        self.word.load(Acquire) == 0
     }
 
     /// Only a hint: it makes nothing else visible.
     #[inline]
     pub fn is_pending(&self) -> bool {
-        self.state.load(Relaxed) == PENDING
+        self.word.load(Relaxed) & UNFINISHED != 0
     }
 
     #[inline]
     pub fn begin(&self, count: usize) {
-        self.count.store(count as u8, Relaxed);
-        self.unfinished.store(count as u8, Relaxed);
-        self.rails.store(0, Relaxed);
-        self.state.store(PENDING, Relaxed);
+        self.word
+            .store(count as u32 * (1 << COUNT_SHIFT | 1), Relaxed);
     }
 
     #[inline]
     pub fn finish(&self, position: u8, size: u32, rails: u8) {
         self.sizes[usize::from(position) % MAX_GROUP].store(size, Relaxed);
-        self.rails.store(self.rails.load(Relaxed) | rails, Relaxed);
-        let unfinished = self.unfinished.load(Relaxed) - 1;
-        self.unfinished.store(unfinished, Relaxed);
-        if unfinished == 0 {
-            self.state.store(DONE, Release);
+        let word = self.word.load(Relaxed);
+        if word != FAILED {
+            self.word
+                .store((word - 1) | u32::from(rails) << RAILS_SHIFT, Release);
         }
     }
 
     pub fn fail(&self) {
-        self.state.store(FAILED, Release);
+        self.word.store(FAILED, Release);
     }
 
     #[inline]
     pub fn free(&self) {
-        self.state.store(FREE, Release);
+        self.word.store(0, Release);
     }
 
     /// If it is done, passes each buffer's size to `report`, then their sum and the rails to
     /// `conclude`, and frees it.
-    #[inline]
+    #[inline(always)]
     pub fn collect(
         &self,
         mut report: impl FnMut(usize, u32),
         conclude: impl FnOnce(u32, u8),
     ) -> Outcome {
-        match self.state.load(Acquire) {
-            PENDING => Outcome::Pending,
-            DONE => {
-                let mut total = 0u32;
-                let sizes = self.sizes.iter().take(self.count.load(Relaxed).into());
-                for (position, size) in sizes.enumerate() {
-                    report(position, size.load(Relaxed));
-                    total = total.saturating_add(size.load(Relaxed));
-                }
-                conclude(total, self.rails.load(Relaxed));
-                self.free();
-                Outcome::Done
-            }
-            FAILED => Outcome::Failed,
-            _ => Outcome::Free,
+        let word = self.word.load(Acquire);
+        let count = (word >> COUNT_SHIFT) as u8;
+        if word & UNFINISHED != 0 {
+            return Outcome::Pending;
+        } else if count == 0 {
+            return if word == 0 {
+                Outcome::Free
+            } else {
+                Outcome::Failed
+            };
         }
+        let mut total = self.sizes[0].load(Relaxed);
+        report(0, total);
+        for position in 1..usize::from(count).min(MAX_GROUP) {
+            let size = self.sizes[position].load(Relaxed);
+            report(position, size);
+            total = total.saturating_add(size);
+        }
+        conclude(total, (word >> RAILS_SHIFT) as u8);
+        self.free();
+        Outcome::Done
     }
 }

@@ -72,7 +72,7 @@ macro_rules! atomics {
 
 // loom lets a swap take effect after stores that follow the value it read, which the memory model
 // forbids. Where there are swaps, storing by swap too keeps the writes in one order.
-atomics!(AtomicBool: bool, swap; AtomicU8: u8, store; AtomicU32: u32, store);
+atomics!(AtomicBool: bool, swap; AtomicU32: u32, store);
 
 impl AtomicBool {
     #[track_caller]

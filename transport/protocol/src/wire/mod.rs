@@ -13,7 +13,7 @@ pub use record::*;
 use crate::{Address, MAX_RAILS};
 
 /// Ranks with different versions refuse each other.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 const _: () = assert!(cfg!(target_endian = "little"));
 

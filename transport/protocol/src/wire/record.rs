@@ -14,7 +14,7 @@ pub trait Fields: IntoBytes + Immutable + Sized {
     const SIZE: usize = size_of::<u32>() + size_of::<Self>();
 
     /// Fills the start of `into`, and returns the rest as room for the payload.
-    #[inline]
+    #[inline(always)]
     fn encode<'a>(&self, into: &'a mut [u8]) -> &'a mut [u8] {
         let (head, payload) = into.split_at_mut(Self::SIZE);
         let word = u32::from(Self::KIND) | (payload.len() as u32) << 8;
@@ -70,7 +70,10 @@ records! {
     /// A message waits for a grant that the receiver might not send unasked.
     6 Ask { comm: CommId, tag: i32, index: u32, size: u32 }
     /// A posted receive. Payload: a key for each rail, or nothing if it must be sent in pieces.
-    7 Grant { comm: CommId, tag: i32, index: u32, receive: ReceiveId, capacity: u32, address: u64 }
+    /// It comes `again` when its keys change.
+    7 Grant {
+        comm: CommId, tag: i32, index: u32, receive: ReceiveId, capacity: u32, again: u32, address: u64
+    }
     /// The next bytes of a granted message.
     8 Piece { comm: CommId, receive: ReceiveId, size: u32 }
 
@@ -84,7 +87,7 @@ records! {
         link: LinkId, offset: u32, len: u32, tag: u64
     }
     /// The receiver has a stripe.
-    12 Arrived { comm: CommId, receive: ReceiveId, stripe: u32 }
+    12 Arrived { comm: CommId, tag: i32, index: u32, stripe: u32 }
 
     /// Asks for a bulk link to the receiver's `rail`. Payload: the sending endpoint's address.
     13 Open { outbound: LinkId, rail: u32 }
@@ -94,6 +97,9 @@ records! {
     15 Fence { outbound: LinkId }
     /// Nothing more lands from the link, and each stripe that did has had its `Arrived`.
     16 Fenced { outbound: LinkId }
+
+    /// Whether large receives should be granted unasked, as they are at first.
+    17 Demand { comm: CommId, wanted: u32 }
 }
 
 impl Close {

@@ -1,6 +1,6 @@
 //! NCCL's part: connecting, posting, polling and closing, and judging each error that it sees.
 
-use ofi_protocol::{CommId, Error, MAX_RECEIVES, Posting};
+use ofi_protocol::{CommId, Error, Failed, MAX_RECEIVES, Posting};
 
 use crate::cluster::Cluster;
 use crate::ledger::{RECEIVER, SENDER, State, buffer, request};
@@ -142,7 +142,7 @@ impl Cluster {
         };
         let request = request(index, SENDER);
         let answer = self.nodes[end.node].send(comm, buffer(index, SENDER), size, tag, request);
-        self.note_answer(answer, request)
+        self.note_answer(answer, request, end.node, comm)
     }
 
     fn post_group(&mut self, index: usize, comm: CommId) -> Result<bool, Error> {
@@ -173,20 +173,22 @@ impl Cluster {
         let postings: Vec<_> = group.clone().map(post).collect();
         let request = request(group.start, RECEIVER);
         let answer = self.nodes[end.node].receive(comm, &postings, *flagged, request);
-        self.note_answer(answer, request)
+        self.note_answer(answer, request, end.node, comm)
     }
 
     fn note_answer(
         &self,
-        answer: Result<bool, Error>,
+        answer: Result<bool, Failed>,
         request: ofi_protocol::Request,
+        node: usize,
+        comm: CommId,
     ) -> Result<bool, Error> {
         assert_ne!(answer, Ok(false), "the tables are far from full");
         if answer.is_err() {
             let was_open = self.world.borrow_mut().ledger.fail(request);
             assert!(was_open, "{request:?} ended, and was refused too");
         }
-        answer
+        answer.map_err(|Failed| self.nodes[node].failure(comm).expect("a cause"))
     }
 
     /// An end that waits for a lost peer must hear of it in time.

@@ -166,10 +166,20 @@ impl Cluster {
     }
 
     pub fn poll(&mut self, node: usize) {
+        // A caller's polls leave some records waiting, until the keeper's or its own next ones.
+        let is_thorough = self.world.borrow_mut().rng.u8(..4) != 0;
+        let flush = if is_thorough {
+            Node::flush
+        } else {
+            Node::flush_due
+        };
         self.handle_caused(node);
-        self.nodes[node].flush();
+        flush(&mut self.nodes[node]);
         while self.handle_caused(node) {
-            self.nodes[node].flush();
+            flush(&mut self.nodes[node]);
+        }
+        if !is_thorough {
+            self.world.borrow_mut().poll_soon(node);
         }
     }
 

@@ -252,7 +252,7 @@ impl Io for Fabric {
         buffer.address as u64
     }
 
-    fn transfer(&mut self, link: LinkId, transfer: Transfer) -> Post {
+    fn transfer(&mut self, link: LinkId, &transfer: &Transfer) -> Post {
         let world = &mut *self.world.borrow_mut();
         world
             .ledger
