@@ -11,3 +11,4 @@ mod name;
 mod rma;
 mod tables;
 mod transfer;
+mod tuner;

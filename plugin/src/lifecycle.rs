@@ -14,6 +14,7 @@ use nccl_net_sys::{
 use ofi_transport::{Context, MAX_GROUP, Result, Runtime};
 
 use crate::boundary::{code, give, guard, guard_making, guard_releasing, take_back};
+use crate::tuner::OnTcp;
 
 /// NCCL does not enforce it; the transport's tables hold this many.
 const MAX_COMMS: c_int = 1 << 20;
@@ -22,6 +23,7 @@ const MAX_COMMS: c_int = 1 << 20;
 pub struct Communicator {
     pub context: Context,
     pub traffic_class: Option<u32>,
+    _tuned: Option<OnTcp>,
 }
 
 /// The one context of tables before v11, which lasts until the process exits.
@@ -55,7 +57,7 @@ fn start(
 
 pub unsafe extern "C" fn init(
     context: Out,
-    _comm_id: u64,
+    comm_id: u64,
     config: *mut CommConfig,
     logger: Option<Logger>,
     profiler: Option<Callback>,
@@ -64,8 +66,10 @@ pub unsafe extern "C" fn init(
     unsafe {
         let traffic_class = traffic_class(config.as_ref());
         guard_making("init", context, || {
+            let context = start(logger, profiler, Context::new)?;
             Ok(Some(give(Box::new(Communicator {
-                context: start(logger, profiler, Context::new)?,
+                _tuned: context.runtime().is_on_tcp().then(|| OnTcp::new(comm_id)),
+                context,
                 traffic_class,
             }))))
         })
@@ -82,6 +86,7 @@ pub extern "C" fn init_shared(logger: Option<Logger>, profiler: Option<Callback>
         SHARED.get_or_init(|| Communicator {
             context,
             traffic_class: None,
+            _tuned: None,
         });
         Ok(())
     })

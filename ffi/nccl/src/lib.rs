@@ -11,6 +11,7 @@ mod result;
 pub mod rma;
 pub mod slot;
 mod table;
+pub mod tuner;
 
 use core::ffi::{c_int, c_void};
 

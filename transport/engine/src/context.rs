@@ -35,13 +35,18 @@ pub struct Listener {
 impl Context {
     /// The context of one communicator.
     pub fn new() -> Result<Self> {
+        Self::join(true)
+    }
+
+    /// The releases of NCCL that have contexts are those that take our tuner.
+    fn join(is_own: bool) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let (runtime, slot) = Runtime::join(id)?;
+        let (runtime, slot) = Runtime::join(id, is_own)?;
         Ok(Self {
             runtime,
             id,
-            slot: Some(slot),
+            slot: is_own.then_some(slot),
             listeners: Arc::default(),
         })
     }
@@ -49,9 +54,7 @@ impl Context {
     /// The context of tables that have none. Their communicators are told apart by thread, since
     /// each makes its connections on a thread of its own.
     pub fn for_all_communicators() -> Result<Self> {
-        let mut context = Self::new()?;
-        context.slot = None;
-        Ok(context)
+        Self::join(false)
     }
 
     pub fn runtime(&self) -> &Runtime {

@@ -36,7 +36,10 @@ unsafe fn copy_as<T>(bytes: &mut &[u8], to: &mut *mut u8, limit: usize) {
     let (from, into) = (bytes.as_ptr().cast::<T>(), to.cast::<T>());
     for index in 0..count {
         // SAFETY: the caller vouches for it.
-        unsafe { into.add(index).write_volatile(from.add(index).read_unaligned()) };
+        unsafe {
+            into.add(index)
+                .write_volatile(from.add(index).read_unaligned())
+        };
     }
     *bytes = &bytes[count * size_of::<T>()..];
     *to = to.wrapping_add(count * size_of::<T>());

@@ -68,12 +68,13 @@ impl Runtime {
             .ok_or_else(not_running)
     }
 
-    /// Starts the runtime if need be, and gives the context the least used slot.
-    pub(crate) fn join(context: u64) -> Result<(Arc<Self>, usize)> {
+    /// Starts the runtime if need be, and gives the context the least used slot. `tuned` says
+    /// that this NCCL takes our tuner.
+    pub(crate) fn join(context: u64, tuned: bool) -> Result<(Arc<Self>, usize)> {
         let mut current = CURRENT.lock();
         let (runtime, contexts) = match &mut *current {
             Some(running) => running,
-            stopped => stopped.insert((Arc::new(Self::start()?), HashMap::new())),
+            stopped => stopped.insert((Arc::new(Self::start(tuned)?), HashMap::new())),
         };
         let slot = (0..SLOTS)
             .min_by_key(|slot| contexts.values().filter(|&used| used == slot).count())
@@ -82,11 +83,11 @@ impl Runtime {
         Ok((runtime.clone(), slot))
     }
 
-    fn start() -> Result<Self> {
+    fn start(tuned: bool) -> Result<Self> {
         static AT_EXIT: Once = Once::new();
         let settings = startup::read_settings()?;
         ABORT_ON_ERROR.store(settings.abort_on_error, Relaxed);
-        let findings = startup::survey(&settings)?;
+        let findings = startup::survey(&settings, tuned)?;
         let tracer = Arc::new(startup::start_tracer(&settings, &findings)?);
         let workers = Arc::new(Workers::new(if findings.provider.connected {
             settings.lanes
@@ -166,6 +167,10 @@ impl Runtime {
             .as_ref()
             .map(|(_, tracer)| tracer.clone())
             .ok_or_else(not_running)
+    }
+
+    pub fn is_on_tcp(&self) -> bool {
+        self.provider.family == Family::Tcp
     }
 
     pub fn settings(&self) -> &Settings {

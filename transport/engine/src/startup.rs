@@ -20,6 +20,11 @@ const TCP_DEFAULTS: [(&str, &str); 1] = [("FI_TCP_MAX_RX_SIZE", "256")];
 /// At NCCL's default, point-to-point chunks are mostly too small to leave the polling thread.
 const NCCL_ON_TCP: [(&str, &str); 1] = [("NCCL_P2P_NET_CHUNKSIZE", "524288")];
 
+/// For an interface that reports no speed, as cloud NICs and loopback do not. NCCL's search makes
+/// four channels of it on every GPU, where two would limit the lanes. Small collectives need the
+/// tuner to keep them from using all four.
+const ASSUMED_TCP_SPEED_MBPS: u32 = 39_000;
+
 pub(crate) struct Findings {
     pub provider: Provider,
     pub devices: Vec<Device>,
@@ -39,7 +44,7 @@ pub(crate) fn read_settings() -> Result<Settings> {
     Ok(settings)
 }
 
-pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
+pub(crate) fn survey(settings: &Settings, tuned: bool) -> Result<Findings> {
     let platform = Platform::detect(settings);
     environment::set_defaults(platform.libfabric_env.iter().copied().chain(TCP_DEFAULTS));
     if std::fs::read_dir(settings.sysfs_root.join("class/infiniband"))
@@ -67,7 +72,7 @@ pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
             "OFI_NCCL_NIC_DUP_CONNS hides where the NICs are, which GPUDirect needs to know; unset it",
         ));
     }
-    let topology = lay_out(&provider, &platform, settings)?;
+    let topology = lay_out(&provider, &platform, settings, tuned)?;
     let placed = topology
         .devices
         .iter()
@@ -89,7 +94,12 @@ pub(crate) fn survey(settings: &Settings) -> Result<Findings> {
     Ok(findings)
 }
 
-fn lay_out(provider: &Provider, platform: &Platform, settings: &Settings) -> Result<Topology> {
+fn lay_out(
+    provider: &Provider,
+    platform: &Platform,
+    settings: &Settings,
+    tuned: bool,
+) -> Result<Topology> {
     let nic = |info: &Info| Nic {
         name: info.device_name(),
         bus_id: info.pci().map(|pci| BusId {
@@ -103,7 +113,13 @@ fn lay_out(provider: &Provider, platform: &Platform, settings: &Settings) -> Res
             .and_then(|link| (link.speed / 1_000_000).try_into().ok()),
     };
     let topology = match provider.family {
-        Family::Tcp => Topology::of_interfaces(&provider.interfaces, platform, settings),
+        Family::Tcp => {
+            let mut interfaces = provider.interfaces.clone();
+            for interface in interfaces.iter_mut().filter(|_| tuned) {
+                interface.speed_mbps.get_or_insert(ASSUMED_TCP_SPEED_MBPS);
+            }
+            Topology::of_interfaces(&interfaces, platform, settings)
+        }
         _ => Topology::of_nics(
             &provider.nics.iter().map(nic).collect::<Vec<_>>(),
             None,

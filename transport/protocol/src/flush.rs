@@ -11,8 +11,12 @@ use crate::route::Owed;
 use crate::wire::{Greeting, Header};
 use crate::{Io, LinkId, Node, PeerId, Post, Receipt};
 
-/// Polls for which an acknowledgement waits for company, when its sender has other things to do.
-const PATIENCE: u8 = 48;
+/// Polls for which an acknowledgement or a grant waits for company while other receives are
+/// unfinished, and while its sender has other things to do as well.
+const BRIEFLY: u8 = 32;
+const PATIENTLY: u8 = 64;
+/// So many records are company enough.
+const COMPANY: usize = 8;
 
 /// When a peer's records are next flushed.
 #[derive(Default)]
@@ -28,6 +32,17 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
+    /// Counts a grant, or a message whose stripes have all landed.
+    #[inline]
+    pub fn count_held(&mut self) {
+        self.held += 1;
+    }
+
+    #[inline]
+    pub fn is_patient(&self) -> bool {
+        self.waits > BRIEFLY
+    }
+
     /// Whether records wait that nothing holds back.
     #[inline]
     pub fn is_due(&self) -> bool {
@@ -52,30 +67,19 @@ impl<F: DerefMut<Target = [u8]>> Peer<F> {
         }
     }
 
-    /// Schedules a stripe's acknowledgement. `posted` is how many more receives its comm has:
-    /// once the held records are as many, the sender is halfway to running dry.
+    /// Schedules a stripe's acknowledgement, or a grant, that can wait for company. `posted` is how
+    /// many other receives its comm has: with as many records held, the sender is halfway to running dry.
     #[inline(always)]
-    pub fn hold_arrival(&mut self, is_patient: bool, posted: usize, unflushed: &mut Vec<PeerId>) {
-        // Even in a hurry, it can share a frame with the grant that usually comes next.
-        let waits = if is_patient && self.turn.held + 1 < posted {
-            PATIENCE
+    pub fn hold(&mut self, is_patient: bool, posted: usize, unflushed: &mut Vec<PeerId>) {
+        let held = self.turn.held + 1;
+        let waits = if is_patient && held < posted {
+            PATIENTLY
+        } else if held < COMPANY {
+            BRIEFLY
         } else {
             1
         };
         self.schedule_within(waits, unflushed);
-    }
-
-    /// Counts a message whose acknowledgements are all scheduled.
-    #[inline]
-    pub fn count_held(&mut self) {
-        self.turn.held += 1;
-    }
-
-    /// Whether a new grant can wait with the acknowledgements that are held.
-    #[inline(always)]
-    pub fn holds_grant(&mut self, posted: usize) -> bool {
-        self.count_held();
-        self.turn.waits > 1 && self.turn.held < posted
     }
 
     #[inline(always)]
@@ -123,12 +127,12 @@ impl<I: Io> Node<I> {
         self.round = self.round.wrapping_add(1);
     }
 
-    /// Call it before each poll, and after its events. While a receive is unfinished the caller
+    /// Call it before each poll, and after its events. While a request is unfinished the caller
     /// will poll again, so some records can wait.
     #[inline(always)]
     pub fn flush_due(&mut self) {
         if !self.unflushed.is_empty() {
-            self.flush_scheduled(self.receives.is_empty());
+            self.flush_scheduled(self.receives.is_empty() && self.sends.is_empty());
         }
         self.round = self.round.wrapping_add(1);
     }

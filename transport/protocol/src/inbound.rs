@@ -121,10 +121,14 @@ impl<I: Io> Node<I> {
         };
         peer.push_vital(&mut self.io, arrived);
         let others = comm.receives.len() - 1;
-        peer.hold_arrival(stripe.is_patient(), others, &mut self.unflushed);
+        peer.hold(stripe.is_patient(), others, &mut self.unflushed);
         if let Some(size) = receive.whole_size() {
-            peer.count_held();
+            peer.turn.count_held();
             self.receives.finish(&mut self.io, comm, id, size);
+            if self.receives.is_empty() {
+                // It can still share a frame with the grant that usually comes next.
+                peer.schedule_within(1, &mut self.unflushed);
+            }
         }
     }
 

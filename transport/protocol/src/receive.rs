@@ -188,8 +188,11 @@ impl<I: Io> Node<I> {
         comm.receives.push(name, receive.0);
         if asked || (!eager && comm.wants_grants) {
             peer.push_grant(&mut self.io, &self.config, comm, receive);
-            if !asked && peer.holds_grant(comm.receives.len()) {
-                return Ok(true);
+            let others = comm.receives.len() - 1;
+            // Behind another receive, the sender cannot need this one yet.
+            if !asked && others > 0 {
+                peer.hold(peer.turn.is_patient(), others, &mut self.unflushed);
+                peer.turn.count_held();
             } else if alone && !peer.is_bursting(self.round) {
                 self.flush_now(peer_id);
             } else {
