@@ -35,6 +35,8 @@ pub struct Config {
 pub struct Copying {
     /// Smaller messages leave without waiting for their receive.
     pub eager_below: u32,
+    /// So may those smaller than this, if they travel one at a time over a single link.
+    pub lone_below: u32,
     /// Smaller receives may be LL, so the provider never writes to them.
     pub guarded_below: u32,
 }

@@ -9,12 +9,15 @@ use zerocopy::IntoBytes;
 use crate::peer::Peer;
 use crate::route::Owed;
 use crate::wire::{Greeting, Header};
-use crate::{Io, LinkId, Node, PeerId, Post, Receipt};
+use crate::{Delivery, Io, LinkId, Node, PeerId, Post, Receipt};
 
 /// Polls for which an acknowledgement or a grant waits for company while other receives are
 /// unfinished, and while its sender has other things to do as well.
 const BRIEFLY: u8 = 32;
 const PATIENTLY: u8 = 64;
+/// Polls for which any grant waits. A caller that posts a receive is often about to send what the
+/// peer is waiting for, and that should go first.
+pub(crate) const FOR_A_REPLY: u8 = 3;
 /// So many records are company enough.
 const COMPANY: usize = 8;
 
@@ -43,10 +46,10 @@ impl Turn {
         self.waits > BRIEFLY
     }
 
-    /// Whether records wait that nothing holds back.
+    /// Whether records wait for no more than a send to go first.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.scheduled && self.waits == 0
+        self.scheduled && self.waits <= FOR_A_REPLY
     }
 }
 
@@ -186,7 +189,13 @@ impl<I: Io> Node<I> {
             peer = &mut self.peers[id];
             refused = peer.routes_owe || !peer.to_expect.is_empty();
         }
-        (peer.turn.waits, peer.turn.held) = (0, 0);
+        // Data goes first, unless the frames announce it.
+let is_announced = self.config.delivery == Delivery::Tagged;
+if !peer.to_post.is_empty() && !is_announced {
+   refused |= self.post_stripes(id);
+   peer = &mut self.peers[id];
+}
+(peer.turn.waits, peer.turn.held) = (0, 0);
         if let Some((link, rail)) = peer.primary_link() {
             let header = peer.header(rail);
             if peer.outbox.transmit(&mut self.io, link, id, header)
@@ -201,7 +210,7 @@ impl<I: Io> Node<I> {
             }
             refused |= peer.outbox.can_transmit();
         }
-        refused | (!peer.to_post.is_empty() && self.post_stripes(id))
+        refused | (is_announced && self.post_stripes(id))
     }
 
     #[inline(never)]

@@ -18,8 +18,7 @@ use crate::send::Stage;
 use crate::wire::{Demand, Grant};
 use crate::{Config, Io, MAX_RAILS, MAX_SENDS, Node, PeerId};
 
-/// From this size, two copies on the callers' threads cost more than a grant and an acknowledgement.
-pub(crate) const DIRECT_FROM: u32 = 32 << 10;
+
 /// How many grants in a row a sender wastes before it declines them.
 const TOLERATED_WASTE: u8 = 8;
 
@@ -57,10 +56,7 @@ impl Granted {
         self.is_exposed && (1..=self.capacity).contains(&size)
     }
 
-    #[inline]
-    pub fn suits_eager(&self, size: u32) -> bool {
-        size <= self.capacity && (size < DIRECT_FROM || !self.is_exposed)
-    }
+    
 }
 
 impl Comm {

@@ -116,6 +116,12 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
             .is_some_and(|copying| size < copying.eager_below)
     }
 
+    /// Whether a message may be sent whole in a frame at all.
+    #[inline]
+    pub fn may_be_eager(&self, size: u32) -> bool {
+        self.copying.is_some_and(|copying| size < copying.lone_below)
+    }
+
     /// The device and each route's state, for messages.
     pub fn describe_rails(&self, config: &Config, io: &impl Io) -> String {
         let mut text = format!("device {}", config.device);
@@ -181,7 +187,8 @@ impl<I: Io> Node<I> {
             pid: config.pid,
             frame_capacity: config.frame_capacity as u32,
             eager_below: config.copying.unwrap_or_default().eager_below,
-            copies: config.copying.is_some().into(),
+            lone_below: config.copying.unwrap_or_default().lone_below,
+copies: config.copying.is_some().into(),
             host_len: host.len() as u16,
         };
         let payload = [host, &encode_addresses(&config.addresses, usize::MAX)].concat();
@@ -214,10 +221,11 @@ impl<I: Io> Node<I> {
             .config
             .copying
             .filter(|_| hello.copies != 0)
-            .map(|ours| Copying {
-                eager_below: ours.eager_below.min(hello.eager_below).min(fits_below),
-                ..ours
-            });
+            .map(|ours| {
+ let eager_below = ours.eager_below.min(hello.eager_below).min(fits_below);
+ let lone_below = ours.lone_below.min(hello.lone_below).min(fits_below);
+ Copying { eager_below, lone_below: lone_below.max(eager_below), ..ours }
+});
         let (theirs, ours) = (addresses.len(), self.config.addresses.len());
         if theirs != ours {
             tracing::warn!(

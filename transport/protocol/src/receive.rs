@@ -5,6 +5,7 @@ use ofi_tracing::{Fields as Traced, Mark, Span};
 use crate::arena::{Arena, ReceiveId};
 use crate::comm::Comm;
 use crate::error::Violation;
+use crate::flush::FOR_A_REPLY;
 use crate::name::Name;
 use crate::wire::{Ask, Eager, Piece};
 use crate::{Buffer, CommId, Copying, Failed, Io, MAX_SENDS, Node, PeerId, Request};
@@ -107,27 +108,20 @@ impl<I: Io> Node<I> {
         if !self.receives.has_room_for(group.len()) {
             return Ok(false);
         }
+        // The usual group is compiled apart, without the loop.
         if let [only] = group {
-            self.post(id, only, flagged, request, 0, true)?;
-            return Ok(true);
+            return self.post(id, only, flagged, request, 0).map(|_| true);
         }
         for (position, posting) in (0..).zip(group) {
-            if !self.post(id, posting, flagged, request, position, false)? {
-                return Ok(true);
+            if !self.post(id, posting, flagged, request, position)? {
+                break;
             }
-        }
-        if let Some(peer) = self
-            .peers
-            .get(self.comms[id].peer)
-            .filter(|peer| peer.turn.is_due())
-        {
-            self.flush_unless_bursting(peer.id);
         }
         Ok(true)
     }
 
-    /// Posts one buffer. Its grant leaves now only if it is `alone` in its group. False if the
-    /// request has failed through `Io::fail`, and so must not be refused as well.
+    /// Posts one buffer. Its grant waits for the caller's next poll or send, which may have more
+    /// to say. False if the request has failed through `Io::fail`, and so must not be refused as well.
     #[inline(always)]
     fn post(
         &mut self,
@@ -140,7 +134,6 @@ impl<I: Io> Node<I> {
         flagged: bool,
         request: Request,
         position: u8,
-        alone: bool,
     ) -> Result<bool, Failed> {
         let mut comm = self.comms.get_mut(id).ok_or(Failed)?;
         let stream = comm.stream(tag);
@@ -164,8 +157,7 @@ impl<I: Io> Node<I> {
             }
             comm = &mut self.comms[id];
         }
-        let peer_id = comm.peer;
-        let peer = &mut self.peers[peer_id];
+        let peer = &mut self.peers[comm.peer];
         let eager = peer.is_eager(capacity);
         let is_guarded = |copying: Copying| flagged || capacity < copying.guarded_below;
         let copied = eager || peer.copying.is_some_and(is_guarded);
@@ -193,10 +185,8 @@ impl<I: Io> Node<I> {
             if !asked && others > 0 {
                 peer.hold(peer.turn.is_patient(), others, &mut self.unflushed);
                 peer.turn.count_held();
-            } else if alone && !peer.is_bursting(self.round) {
-                self.flush_now(peer_id);
             } else {
-                peer.schedule(&mut self.unflushed);
+                peer.schedule_within(FOR_A_REPLY, &mut self.unflushed);
             }
         }
         Ok(true)
@@ -272,7 +262,7 @@ impl<I: Io> Node<I> {
     ) -> Result<(), Violation> {
         let (name, size) = (Name::new(eager.tag, eager.index), bytes.len() as u32);
         let sender = &mut self.peers[peer];
-        if !sender.is_eager(size) || !sender.credit.receive(size) {
+        if !sender.may_be_eager(size) || !sender.credit.receive(size) {
             return Err(Violation("an eager message beyond its limits"));
         }
         let Some(comm) = self.comms.addressed(peer, eager.comm) else {

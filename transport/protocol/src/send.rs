@@ -6,12 +6,18 @@ use ofi_tracing::{Fields as Traced, Range, Span};
 
 use crate::arena::{Arena, ReceiveId, SendId};
 use crate::comm::Comm;
-use crate::grant::{DIRECT_FROM, Granted};
+use crate::grant::Granted;
 use crate::name::Name;
 use crate::peer::Peer;
 use crate::stripe::Striping;
 use crate::wire::{Ask, Eager, Fields, Header, Piece};
 use crate::{Buffer, CommId, Failed, Io, Node, PeerId, Request};
+
+/// From this size, two copies on the callers' threads cost a stream more than its grants and
+/// acknowledgements, which share frames.
+const DIRECT_FROM: u32 = 32 << 10;
+/// After this many messages in a row with none beside them, a comm is taken not to be streaming.
+const LONE_STREAK: u8 = 3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Message {
@@ -71,6 +77,17 @@ pub(crate) struct Departing {
     request: Request,
     comm: CommId,
     span: Option<Span>,
+}
+
+impl Comm {
+    /// Whether the comm's messages go one at a time, over one link. Each would then wait for a
+    /// grant and an acknowledgement of its own, which takes longer than copying it.
+    #[inline(never)]
+    fn travels_alone<F: DerefMut<Target = [u8]>>(&mut self, peer: &Peer<F>, io: &mut impl Io, round: u32) -> bool {
+        let is_alone = self.sends.is_empty() && peer.departing.is_empty() && !peer.is_bursting(round);
+        self.lone_sends = if is_alone { self.lone_sends.saturating_add(1) } else { 0 };
+        self.lone_sends > LONE_STREAK && peer.routes.len() == 1 && io.parallelism() <= 1
+    }
 }
 
 impl<F: DerefMut<Target = [u8]>> Peer<F> {
@@ -150,18 +167,19 @@ impl<I: Io> Node<I> {
             size,
             request,
         };
-        let eager = peer.is_eager(size)
-            && (comm.grants.get_mut(name)).is_none_or(|grant| grant.suits_eager(size))
-            && peer.credit.spend(size);
-        if !eager {
+        let may_be_eager = peer.may_be_eager(size);
+// Whether a copy is the faster way even where a grant is at hand.
+let prefers_copy = may_be_eager && (size < DIRECT_FROM || comm.travels_alone(peer, &mut self.io, self.round));
+let suits = |grant: &mut Granted| size <= grant.capacity && (prefers_copy || !grant.is_exposed);
+let eager = may_be_eager && (prefers_copy || peer.is_eager(size)) && comm.grants.get_mut(name).is_none_or(suits) && peer.credit.spend(size);
+if !eager {
             self.send_when_granted(message);
             return Ok(true);
         }
         if comm.grants.take(name).is_some() {
             comm.waste_grant(peer, &mut self.io);
         }
-        if size >= DIRECT_FROM {
-            comm.want_grants(peer, &mut self.io);
+        if !prefers_copy { comm.want_grants(peer, &mut self.io);
         }
         if peer.to_copy.is_empty() && peer.outbox.has_room() {
             peer.copy_eager(&mut self.io, comm, &message);

@@ -90,6 +90,7 @@ impl Plan {
                 frame_capacity: pick(rng, &[1024, 1500, 8300, 66_000]),
                 copying: (copies && percent(rng, 95)).then(|| Copying {
                     eager_below: pick(rng, &[0, 1, 257, 8193, 8193, 65_537]),
+                    lone_below: pick(rng, &[0, 65_537, u32::MAX]),
                     guarded_below: pick(rng, &[0, 0, 2049, 16_385]),
                 }),
                 min_stripe: pick(rng, &[0, 1024, 4096]),
