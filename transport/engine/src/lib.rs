@@ -39,6 +39,8 @@ pub use registry::{DmaBuf, MemoryHandle};
 pub use request::Request;
 pub use runtime::{Runtime, aborts_on_error};
 
+const _: () = assert!(ofi_settings::MAX_RAILS == MAX_RAILS);
+
 fn random() -> u64 {
     getrandom::u64().expect("the kernel has random numbers")
 }

@@ -242,7 +242,7 @@ impl Io for Rails {
         self.frames.release(frame.index);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_frame(&mut self, link: LinkId, frame: &Frame, len: usize, receipt: Receipt) -> Post {
         let Home::Main(rail) = Self::home(&self.homes, link) else {
             unreachable!("lanes carry no frames")
@@ -265,7 +265,7 @@ impl Io for Rails {
         self.remote_address(buffer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfer(&mut self, link: LinkId, transfer: &Transfer) -> Post {
         match Self::home(&self.homes, link) {
             Home::Main(rail) => self.ports[*rail].transfer(link, transfer, &mut self.events),

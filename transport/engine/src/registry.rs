@@ -3,9 +3,10 @@
 //! Only a request for exactly the same range shares a registration. A wider one could outlive part
 //! of its memory, and then serve whatever is mapped there next.
 
-use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
 
+use foldhash::{HashMap, HashSet};
 use ofi_fabric::{Memory, MemoryKind};
 use ofi_protocol::{Buffer, Purpose};
 use slab::Slab;
@@ -130,7 +131,7 @@ impl Registry {
     }
 }
 
-/// Never `FI_KEY_NOTAVAIL`.
+/// Never `FI_KEY_NOTAVAIL`. It is SipHash under a secret key, which a stranger cannot predict.
 pub(crate) fn random_key(mask: u64) -> u64 {
-    (crate::random() & mask).min(u64::MAX - 1)
+    (RandomState::new().hash_one(()) & mask).min(u64::MAX - 1)
 }

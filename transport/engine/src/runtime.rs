@@ -282,8 +282,8 @@ impl Runtime {
             copying: (!provider.gpudirect).then(|| Copying {
                 eager_below: saturate(eager_size + 1),
                 // By default, whatever fits in a frame.
-lone_below: settings.eager_max_size.map_or(u32::MAX, |_| 0),
-guarded_below: saturate(nccl_protocols::ll_step() + 1),
+                lone_below: settings.eager_max_size.map_or(u32::MAX, |_| 0),
+                guarded_below: saturate(nccl_protocols::ll_step() + 1),
             }),
             min_stripe: saturate(settings.min_stripe_size),
             stall_warning: settings.stall_warning,

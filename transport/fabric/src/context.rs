@@ -26,74 +26,74 @@ struct Slot<T> {
     /// A `fi_context2`.
     provider: UnsafeCell<[usize; 8]>,
     work: Cell<Option<T>>,
+    next_free: Cell<Option<Context>>,
 }
 
 /// Must outlive the endpoints that its contexts were posted to.
 pub struct Contexts<T> {
     chunks: Vec<Vec<Slot<T>>>,
-    free: Vec<Context>,
+    /// The one that was released last.
+    free: Cell<Option<Context>>,
 }
 
 impl<T> Default for Contexts<T> {
     fn default() -> Self {
         Self {
             chunks: Vec::new(),
-            free: Vec::new(),
+            free: Cell::new(None),
         }
     }
 }
 
 impl<T: Copy> Contexts<T> {
-    #[inline]
+    #[inline(always)]
     pub fn acquire(&mut self, work: T) -> Context {
-        let context = self.free.pop().unwrap_or_else(|| self.grow());
+        let context = self.free.get().unwrap_or_else(|| self.grow());
         // SAFETY: free contexts point to this pool's slots.
-        unsafe { context.0.cast::<Slot<T>>().as_ref() }
-            .work
-            .set(Some(work));
+        let slot = unsafe { context.0.cast::<Slot<T>>().as_ref() };
+        self.free.set(slot.next_free.get());
+        slot.work.set(Some(work));
         context
     }
 
     #[cold]
     fn grow(&mut self) -> Context {
-        let chunk: Vec<_> = (0..CHUNK)
-            .map(|_| Slot {
-                provider: UnsafeCell::new([0; 8]),
-                work: Cell::new(None),
-            })
-            .collect();
-        self.free
-            .extend(chunk.iter().map(|slot| Context(NonNull::from(slot).cast())));
-        self.chunks.push(chunk);
-        self.free.pop().expect("just added")
+        let new = |_| Slot {
+            provider: UnsafeCell::new([0; 8]),
+            work: Cell::new(None),
+            next_free: Cell::new(None),
+        };
+        self.chunks.push((0..CHUNK).map(new).collect());
+        for slot in self.chunks.last().expect("just added") {
+            self.set_free(slot);
+        }
+        self.free.get().expect("just added")
+    }
+
+    #[inline(always)]
+    fn set_free(&self, slot: &Slot<T>) {
+        slot.work.set(None);
+        let context = Context(NonNull::from(slot).cast());
+        slot.next_free.set(self.free.replace(Some(context)));
     }
 
     /// `None` if it was released already.
     ///
     /// # Safety
     /// `context` came from this pool.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn release(&mut self, context: Context) -> Option<T> {
         // SAFETY: the caller vouches for it, and slots never move.
-        let work = unsafe { context.0.cast::<Slot<T>>().as_ref() }
-            .work
-            .take()?;
-        self.free.push(context);
-        Some(work)
+        let slot = unsafe { context.0.cast::<Slot<T>>().as_ref() };
+        slot.work.get().inspect(|_| self.set_free(slot))
     }
 
     /// Releases the operations of an endpoint that has closed without completing them.
     pub fn release_where(&mut self, mut wanted: impl FnMut(T) -> bool) -> Vec<T> {
-        let slots = self
-            .chunks
-            .iter()
-            .flatten()
-            .filter(|slot| slot.work.get().is_some_and(&mut wanted));
-        slots
-            .filter_map(|slot| {
-                self.free.push(Context(NonNull::from(slot).cast()));
-                slot.work.take()
-            })
-            .collect()
+        let release = |slot: &Slot<T>| {
+            let work = slot.work.get().filter(|&work| wanted(work));
+            work.inspect(|_| self.set_free(slot))
+        };
+        self.chunks.iter().flatten().filter_map(release).collect()
     }
 }

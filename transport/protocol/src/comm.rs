@@ -24,9 +24,11 @@ pub(crate) struct Comm {
     /// Sending: unfinished messages, and grants that came before their message.
     pub sends: Queue<SendId>,
     pub grants: Queue<Granted>,
+    /// For how many more messages the receiver may take its time to acknowledge.
+    pub patience: u8,
     /// How many messages in a row have had none beside them.
- pub lone_sends: u8,
-/// How many grants in a row the messages have been too small to need.
+    pub lone_sends: u8,
+    /// How many grants in a row the messages have been too small to need.
     pub wasted_grants: u8,
     /// Whether the sender has use for grants that it has not asked for. Both ends know it.
     pub wants_grants: bool,
@@ -56,7 +58,9 @@ impl Comm {
             streams: Vec::new(),
             sends: Queue::default(),
             grants: Queue::default(),
-            lone_sends: 0, wasted_grants: 0,
+            patience: 0,
+            lone_sends: 0,
+            wasted_grants: 0,
             wants_grants: true,
             receives: Queue::default(),
             early_asks: 0,

@@ -11,15 +11,13 @@ use crate::route::Owed;
 use crate::wire::{Greeting, Header};
 use crate::{Delivery, Io, LinkId, Node, PeerId, Post, Receipt};
 
-/// Polls for which an acknowledgement or a grant waits for company while other receives are
-/// unfinished, and while its sender has other things to do as well.
+/// Polls for which a grant waits for company, as does an acknowledgement while stripes may be
+/// landing on other links, and how many messages' acknowledgements are company enough.
 const BRIEFLY: u8 = 32;
-const PATIENTLY: u8 = 64;
-/// Polls for which any grant waits. A caller that posts a receive is often about to send what the
-/// peer is waiting for, and that should go first.
-pub(crate) const FOR_A_REPLY: u8 = 3;
-/// So many records are company enough.
 const COMPANY: usize = 8;
+/// The same for a sender with so many messages under way that it can spare a few.
+const PATIENTLY: u8 = 250;
+const SPARED: usize = 4;
 
 /// When a peer's records are next flushed.
 #[derive(Default)]
@@ -28,28 +26,23 @@ pub(crate) struct Turn {
     pub scheduled: bool,
     /// Calls of `flush_due` that still pass it over.
     waits: u8,
-    /// Acknowledgements and grants that wait for company.
+    /// Messages whose acknowledgements wait.
     held: usize,
     /// The round in which a frame last went out.
     sent_in_round: u32,
 }
 
 impl Turn {
-    /// Counts a grant, or a message whose stripes have all landed.
+    /// Counts a message whose stripes have all landed.
     #[inline]
     pub fn count_held(&mut self) {
         self.held += 1;
     }
 
-    #[inline]
-    pub fn is_patient(&self) -> bool {
-        self.waits > BRIEFLY
-    }
-
-    /// Whether records wait for no more than a send to go first.
+    /// Whether records wait that nothing holds back.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.scheduled && self.waits <= FOR_A_REPLY
+        self.scheduled && self.waits == 0
     }
 }
 
@@ -70,19 +63,27 @@ impl<F: DerefMut<Target = [u8]>> Peer<F> {
         }
     }
 
-    /// Schedules a stripe's acknowledgement, or a grant, that can wait for company. `posted` is how
-    /// many other receives its comm has: with as many records held, the sender is halfway to running dry.
+    /// Schedules a stripe's acknowledgement. `posted` is how many other receives its comm has,
+    /// without which the sender would soon stand idle.
     #[inline(always)]
-    pub fn hold(&mut self, is_patient: bool, posted: usize, unflushed: &mut Vec<PeerId>) {
+    pub fn hold_arrival(&mut self, is_patient: bool, posted: usize, unflushed: &mut Vec<PeerId>) {
         let held = self.turn.held + 1;
-        let waits = if is_patient && held < posted {
+        let waits = if is_patient && held < posted.min(SPARED) {
             PATIENTLY
-        } else if held < COMPANY {
+        } else if self.has_parallel_inbound && held < COMPANY {
             BRIEFLY
         } else {
             1
         };
         self.schedule_within(waits, unflushed);
+    }
+
+    /// Schedules a grant that its sender cannot need yet. It leaves with whatever else waits.
+    #[inline(always)]
+    pub fn hold_grant(&mut self, unflushed: &mut Vec<PeerId>) {
+        if !self.turn.scheduled {
+            self.schedule_within(BRIEFLY, unflushed);
+        }
     }
 
     #[inline(always)]
@@ -190,12 +191,12 @@ impl<I: Io> Node<I> {
             refused = peer.routes_owe || !peer.to_expect.is_empty();
         }
         // Data goes first, unless the frames announce it.
-let is_announced = self.config.delivery == Delivery::Tagged;
-if !peer.to_post.is_empty() && !is_announced {
-   refused |= self.post_stripes(id);
-   peer = &mut self.peers[id];
-}
-(peer.turn.waits, peer.turn.held) = (0, 0);
+        let is_announced = self.config.delivery == Delivery::Tagged;
+        if !peer.to_post.is_empty() && !is_announced {
+            refused |= self.post_stripes(id);
+            peer = &mut self.peers[id];
+        }
+        (peer.turn.waits, peer.turn.held) = (0, 0);
         if let Some((link, rail)) = peer.primary_link() {
             let header = peer.header(rail);
             if peer.outbox.transmit(&mut self.io, link, id, header)

@@ -1,7 +1,7 @@
 //! Frames that arrive, and dispatching their records.
 
 use crate::error::Violation;
-use crate::wire::{Frame, Header, Record};
+use crate::wire::{self, Fields, Frame, Header};
 use crate::{Error, Io, Node, PeerId, precedes};
 
 impl<I: Io> Node<I> {
@@ -24,7 +24,9 @@ impl<I: Io> Node<I> {
         };
         self.clock = None;
         peer.credit.regain(header.credit);
-        if peer.outbox.acknowledge(&mut self.io, header.acknowledged) {
+        if header.acknowledged != peer.outbox.oldest()
+            && peer.outbox.acknowledge(&mut self.io, header.acknowledged)
+        {
             (peer.last_vital).take_if(|&mut vital| precedes(vital, header.acknowledged));
             peer.lingering_since = None;
             if !peer.to_copy.is_empty() || (!peer.turn.scheduled && peer.outbox.can_transmit()) {
@@ -66,27 +68,37 @@ impl<I: Io> Node<I> {
     }
 
     fn dispatch(&mut self, id: PeerId, mut records: &[u8]) -> Result<(), Violation> {
-        while !records.is_empty() {
-            let (record, payload) =
-                Record::decode(&mut records).ok_or(Violation("a malformed record"))?;
-            match record {
-                Record::Hello(hello) => self.on_hello(id, hello, payload)?,
-                Record::Connect(connect) => self.on_connect(id, connect),
-                Record::Accept(accept) => self.on_accept(id, accept),
-                Record::Close(close) => self.on_close(id, close),
-                Record::Eager(eager) => self.on_eager(id, eager, payload)?,
-                Record::Ask(ask) => self.on_ask(id, ask)?,
-                Record::Grant(grant) => self.on_grant(id, grant, payload)?,
-                Record::Demand(demand) => self.on_demand(id, demand),
-                Record::Piece(piece) => self.on_piece(id, piece, payload)?,
-                Record::Size(size) => self.on_size(id, size)?,
-                Record::Landed(landed) => self.on_landed_record(id, landed)?,
-                Record::Tagged(tagged) => self.on_tagged(id, tagged)?,
-                Record::Arrived(arrived) => drop(self.on_arrived(id, arrived)),
-                Record::Open(open) => self.on_open(id, open, payload)?,
-                Record::Offer(offer) => self.on_offer(id, offer, payload)?,
-                Record::Fence(fence) => self.on_fence(id, fence),
-                Record::Fenced(fenced) => self.on_fenced(id, fenced),
+        const MALFORMED: Violation = Violation("a malformed record");
+        macro_rules! by_kind {
+            ($kind:expr; $($record:ident($fields:ident, $payload:pat) => $action:expr,)*) => {
+                match $kind {
+                    $(wire::$record::KIND => {
+                        let ($fields, $payload) = wire::$record::decode(&mut records).ok_or(MALFORMED)?;
+                        $action
+                    })*
+                    _ => return Err(MALFORMED),
+                }
+            };
+        }
+        while let Some(&kind) = records.first() {
+            by_kind! { kind;
+                Hello(hello, payload) => self.on_hello(id, hello, payload)?,
+                Connect(connect, _) => self.on_connect(id, connect),
+                Accept(accept, _) => self.on_accept(id, accept),
+                Close(close, _) => self.on_close(id, close),
+                Eager(eager, payload) => self.on_eager(id, eager, payload)?,
+                Ask(ask, _) => self.on_ask(id, ask)?,
+                Grant(grant, payload) => self.on_grant(id, grant, payload)?,
+                Demand(demand, _) => self.on_demand(id, demand),
+                Piece(piece, payload) => self.on_piece(id, piece, payload)?,
+                Size(size, _) => self.on_size(id, size)?,
+                Landed(landed, _) => self.on_landed_record(id, landed)?,
+                Tagged(tagged, _) => self.on_tagged(id, tagged)?,
+                Arrived(arrived, _) => self.on_arrived(id, arrived),
+                Open(open, payload) => self.on_open(id, open, payload)?,
+                Offer(offer, payload) => self.on_offer(id, offer, payload)?,
+                Fence(fence, _) => self.on_fence(id, fence),
+                Fenced(fenced, _) => self.on_fenced(id, fenced),
             }
         }
         Ok(())

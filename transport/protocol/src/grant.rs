@@ -18,7 +18,6 @@ use crate::send::Stage;
 use crate::wire::{Demand, Grant};
 use crate::{Config, Io, MAX_RAILS, MAX_SENDS, Node, PeerId};
 
-
 /// How many grants in a row a sender wastes before it declines them.
 const TOLERATED_WASTE: u8 = 8;
 
@@ -55,8 +54,6 @@ impl Granted {
     pub fn can_take_stripes(&self, size: u32) -> bool {
         self.is_exposed && (1..=self.capacity).contains(&size)
     }
-
-    
 }
 
 impl Comm {

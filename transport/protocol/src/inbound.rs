@@ -34,9 +34,9 @@ impl<I: Io> Node<I> {
         address: &[u8],
     ) -> Result<(), Violation> {
         let address = Address::try_from(address).map_err(|_| Violation("an overlong address"))?;
-        if open.rail as usize >= self.config.addresses.len()
-            || self.inbound_of(peer, |link| !link.closing).len() > 2 * MAX_LINKS
-        {
+        let others = self.inbound_of(peer, |link| !link.closing).len();
+        self.peers[peer].has_parallel_inbound |= others > 0;
+        if open.rail as usize >= self.config.addresses.len() || others > 2 * MAX_LINKS {
             return Err(Violation("a request for a link that cannot exist"));
         }
         let outbound = open.outbound;
@@ -121,7 +121,7 @@ impl<I: Io> Node<I> {
         };
         peer.push_vital(&mut self.io, arrived);
         let others = comm.receives.len() - 1;
-        peer.hold(stripe.is_patient(), others, &mut self.unflushed);
+        peer.hold_arrival(stripe.is_patient(), others, &mut self.unflushed);
         if let Some(size) = receive.whole_size() {
             peer.turn.count_held();
             self.receives.finish(&mut self.io, comm, id, size);

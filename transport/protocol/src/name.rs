@@ -77,10 +77,16 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn get_mut(&mut self, name: Name) -> Option<&mut T> {
-        if self.0.front()?.0 == name {
+        let oldest = self.0.front()?.0;
+        if oldest == name {
             return self.0.front_mut().map(|(_, value)| value);
         }
-        let position = self.position(name)?;
+        // With one tag, and none taken out of turn, the index gives the position.
+        let likely = name.index().wrapping_sub(oldest.index()) as usize;
+        let position = match self.0.get(likely) {
+            Some((other, _)) if *other == name => likely,
+            _ => self.position(name)?,
+        };
         Some(&mut self.0[position].1)
     }
 
@@ -99,8 +105,10 @@ impl<T> Queue<T> {
 
     #[inline(never)]
     fn move_to_front(&mut self, name: Name) -> Option<()> {
-        let entry = self.0.remove(self.position(name)?)?;
-        self.0.push_front(entry);
+        let position = self.position(name)?;
+        (0..position)
+            .rev()
+            .for_each(|before| self.0.swap(before, before + 1));
         Some(())
     }
 

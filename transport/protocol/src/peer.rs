@@ -55,6 +55,8 @@ pub(crate) struct Peer<F> {
 
     /// Usable and opening bulk links.
     pub outbound: Vec<LinkId>,
+    /// The peer has had several bulk links to us at once.
+    pub has_parallel_inbound: bool,
     /// Some route that is up may lack its bulk links.
     pub wants_links: bool,
     /// Granted sends with stripes that have no link.
@@ -119,7 +121,8 @@ impl<F: std::ops::DerefMut<Target = [u8]>> Peer<F> {
     /// Whether a message may be sent whole in a frame at all.
     #[inline]
     pub fn may_be_eager(&self, size: u32) -> bool {
-        self.copying.is_some_and(|copying| size < copying.lone_below)
+        self.copying
+            .is_some_and(|copying| size < copying.lone_below)
     }
 
     /// The device and each route's state, for messages.
@@ -169,6 +172,7 @@ impl<I: Io> Node<I> {
             to_copy: VecDeque::new(),
             departing: VecDeque::new(),
             outbound: Vec::new(),
+            has_parallel_inbound: false,
             wants_links: true,
             unplaced: VecDeque::new(),
             to_post: VecDeque::new(),
@@ -188,7 +192,7 @@ impl<I: Io> Node<I> {
             frame_capacity: config.frame_capacity as u32,
             eager_below: config.copying.unwrap_or_default().eager_below,
             lone_below: config.copying.unwrap_or_default().lone_below,
-copies: config.copying.is_some().into(),
+            copies: config.copying.is_some().into(),
             host_len: host.len() as u16,
         };
         let payload = [host, &encode_addresses(&config.addresses, usize::MAX)].concat();
@@ -222,10 +226,14 @@ copies: config.copying.is_some().into(),
             .copying
             .filter(|_| hello.copies != 0)
             .map(|ours| {
- let eager_below = ours.eager_below.min(hello.eager_below).min(fits_below);
- let lone_below = ours.lone_below.min(hello.lone_below).min(fits_below);
- Copying { eager_below, lone_below: lone_below.max(eager_below), ..ours }
-});
+                let eager_below = ours.eager_below.min(hello.eager_below).min(fits_below);
+                let lone_below = ours.lone_below.min(hello.lone_below).min(fits_below);
+                Copying {
+                    eager_below,
+                    lone_below: lone_below.max(eager_below),
+                    ..ours
+                }
+            });
         let (theirs, ours) = (addresses.len(), self.config.addresses.len());
         if theirs != ours {
             tracing::warn!(

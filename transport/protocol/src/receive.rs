@@ -5,7 +5,7 @@ use ofi_tracing::{Fields as Traced, Mark, Span};
 use crate::arena::{Arena, ReceiveId};
 use crate::comm::Comm;
 use crate::error::Violation;
-use crate::flush::FOR_A_REPLY;
+
 use crate::name::Name;
 use crate::wire::{Ask, Eager, Piece};
 use crate::{Buffer, CommId, Copying, Failed, Io, MAX_SENDS, Node, PeerId, Request};
@@ -180,13 +180,10 @@ impl<I: Io> Node<I> {
         comm.receives.push(name, receive.0);
         if asked || (!eager && comm.wants_grants) {
             peer.push_grant(&mut self.io, &self.config, comm, receive);
-            let others = comm.receives.len() - 1;
-            // Behind another receive, the sender cannot need this one yet.
-            if !asked && others > 0 {
-                peer.hold(peer.turn.is_patient(), others, &mut self.unflushed);
-                peer.turn.count_held();
+            if !asked && comm.receives.len() > 1 {
+                peer.hold_grant(&mut self.unflushed);
             } else {
-                peer.schedule_within(FOR_A_REPLY, &mut self.unflushed);
+                peer.schedule(&mut self.unflushed);
             }
         }
         Ok(true)

@@ -83,9 +83,19 @@ impl Comm {
     /// Whether the comm's messages go one at a time, over one link. Each would then wait for a
     /// grant and an acknowledgement of its own, which takes longer than copying it.
     #[inline(never)]
-    fn travels_alone<F: DerefMut<Target = [u8]>>(&mut self, peer: &Peer<F>, io: &mut impl Io, round: u32) -> bool {
-        let is_alone = self.sends.is_empty() && peer.departing.is_empty() && !peer.is_bursting(round);
-        self.lone_sends = if is_alone { self.lone_sends.saturating_add(1) } else { 0 };
+    fn travels_alone<F: DerefMut<Target = [u8]>>(
+        &mut self,
+        peer: &Peer<F>,
+        io: &mut impl Io,
+        round: u32,
+    ) -> bool {
+        let is_alone =
+            self.sends.is_empty() && peer.departing.is_empty() && !peer.is_bursting(round);
+        self.lone_sends = if is_alone {
+            self.lone_sends.saturating_add(1)
+        } else {
+            0
+        };
         self.lone_sends > LONE_STREAK && peer.routes.len() == 1 && io.parallelism() <= 1
     }
 }
@@ -168,18 +178,24 @@ impl<I: Io> Node<I> {
             request,
         };
         let may_be_eager = peer.may_be_eager(size);
-// Whether a copy is the faster way even where a grant is at hand.
-let prefers_copy = may_be_eager && (size < DIRECT_FROM || comm.travels_alone(peer, &mut self.io, self.round));
-let suits = |grant: &mut Granted| size <= grant.capacity && (prefers_copy || !grant.is_exposed);
-let eager = may_be_eager && (prefers_copy || peer.is_eager(size)) && comm.grants.get_mut(name).is_none_or(suits) && peer.credit.spend(size);
-if !eager {
+        // Whether a copy is the faster way even where a grant is at hand.
+        let prefers_copy = may_be_eager
+            && (size < DIRECT_FROM || comm.travels_alone(peer, &mut self.io, self.round));
+        let suits =
+            |grant: &mut Granted| size <= grant.capacity && (prefers_copy || !grant.is_exposed);
+        let eager = may_be_eager
+            && (prefers_copy || peer.is_eager(size))
+            && comm.grants.get_mut(name).is_none_or(suits)
+            && peer.credit.spend(size);
+        if !eager {
             self.send_when_granted(message);
             return Ok(true);
         }
         if comm.grants.take(name).is_some() {
             comm.waste_grant(peer, &mut self.io);
         }
-        if !prefers_copy { comm.want_grants(peer, &mut self.io);
+        if !prefers_copy {
+            comm.want_grants(peer, &mut self.io);
         }
         if peer.to_copy.is_empty() && peer.outbox.has_room() {
             peer.copy_eager(&mut self.io, comm, &message);

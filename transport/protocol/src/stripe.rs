@@ -14,8 +14,8 @@ use crate::{
     Buffer, CommId, Delivery, Fault, Io, LinkId, Node, PeerId, Post, StripeId, Target, Transfer,
 };
 
-/// With this many sends unfinished, a comm is in no hurry for any one's acknowledgement.
-const CROWD: usize = 3;
+/// A comm that has had this many sends unfinished is in no hurry over as many more acknowledgements.
+const CROWD: u8 = 6;
 
 pub(crate) struct Striping {
     pub grant: Granted,
@@ -165,7 +165,7 @@ impl<I: Io> Node<I> {
             return None;
         }
         let (message, striping) = self.sends[id].striping();
-        let (comm, size, grant) = (&self.comms[message.comm], message.size, &striping.grant);
+        let (comm, size, grant) = (&mut self.comms[message.comm], message.size, &striping.grant);
         let (delivery, mut has_records) = (self.config.delivery, false);
         let mut links = ArrayVec::<LinkId, MAX_STRIPES>::new();
         if striping.parts.is_empty() {
@@ -194,7 +194,12 @@ impl<I: Io> Node<I> {
             links.extend(striping.parts.iter().map(link_for));
         }
         let now = peer.rate_clock(&self.io, &mut None);
-        let (full, patient) = (size == grant.capacity, comm.sends.len() >= CROWD);
+        comm.patience = if comm.sends.len() >= CROWD.into() {
+            CROWD
+        } else {
+            comm.patience.saturating_sub(1)
+        };
+        let (full, patient) = (size == grant.capacity, comm.patience > 0);
         let whole = Immediate::new(grant.receive, links.len(), full, patient);
         for (index, (part, &link)) in striping.parts.iter_mut().zip(&links).enumerate() {
             if part.state != PartState::NeedsLink {
@@ -327,21 +332,27 @@ impl<I: Io> Node<I> {
     }
 
     #[inline(always)]
-    pub(crate) fn on_arrived(&mut self, peer: PeerId, arrived: Arrived) -> Option<()> {
-        let comm = self.comms.addressed(peer, arrived.comm)?;
+    pub(crate) fn on_arrived(&mut self, peer: PeerId, arrived: Arrived) {
+        let Some(comm) = self.comms.addressed(peer, arrived.comm) else {
+            return;
+        };
         let name = Name::new(arrived.tag, arrived.index);
-        let send_id = *comm.sends.get_mut(name)?;
+        let Some(&mut send_id) = comm.sends.get_mut(name) else {
+            return;
+        };
         let Send {
             message,
             stage: Stage::Striped(striping),
         } = &mut self.sends[send_id]
         else {
-            return None;
+            return;
         };
-        let id = striping.attempt(arrived.stripe as usize)?;
+        let Some(id) = striping.attempt(arrived.stripe as usize) else {
+            return;
+        };
         let stripe = &mut self.stripes[id];
         if std::mem::replace(&mut stripe.progress, Progress::Arrived) == Progress::Arrived {
-            return None;
+            return;
         }
         striping.missing -= 1;
         if let Some(span) = stripe.span {
@@ -364,7 +375,6 @@ impl<I: Io> Node<I> {
                 self.sends.remove(send_id);
             }
         }
-        Some(())
     }
 
     /// Counts an arrived stripe towards its send.

@@ -61,7 +61,7 @@ settings! {
         /// The largest message that is sent without waiting for the receiver. It is capped at
         /// what one frame holds.
         eager_max_size: Option<i64> =
-            size_or_disabled().or_unset("64 KiB on tcp, 8 KiB elsewhere, off with GPUDirect");
+            size_or_disabled().or_unset("64 KiB on tcp (128 KiB for a message that travels alone), 8 KiB elsewhere, off with GPUDirect");
         /// A message is split over rails and lanes in stripes of at least this size.
         min_stripe_size: usize = size().or("128 KiB");
         /// Entries in each completion queue.

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, env, fmt, io, net::IpAddr, path::Path};
 
-use ofi_settings::{MAX_RAILS, Settings, clean};
+use ofi_settings::{MAX_RAILS, NameList, Settings, clean};
 
 use crate::sysfs;
 
@@ -261,21 +261,8 @@ impl Filters {
         }
     }
 
-    /// Whether NCCL's list is negated, and whether `name` is on it; `None` without a list.
-    /// The syntax is `[^][=]name[:port],...`, and without `=` the names are prefixes.
-    fn nccl_list(&self, name: &str) -> Option<(bool, bool)> {
-        let text = clean(self.nccl_socket_ifname.as_deref()?);
-        let (negated, text) = text
-            .strip_prefix('^')
-            .map_or((false, text), |rest| (true, rest));
-        let (exact, text) = text
-            .strip_prefix('=')
-            .map_or((false, text), |rest| (true, rest));
-        let entries = text.split(',').map(|entry| clean(without_label(entry)));
-        let mut entries = entries.filter(|entry| !entry.is_empty()).peekable();
-        entries.peek()?;
-        let listed = entries.any(|entry| name == entry || !exact && name.starts_with(entry));
-        Some((negated, listed))
+    fn nccl_list(&self) -> Option<NameList<'_>> {
+        NameList::parse(self.nccl_socket_ifname.as_deref()?)
     }
 
     fn is_tcp_iface(&self, name: &str) -> Option<bool> {
@@ -287,8 +274,8 @@ impl Filters {
     }
 
     fn admit(&self, name: &str) -> Result<(), Reason> {
-        match (self.nccl_list(name), self.is_tcp_iface(name)) {
-            (Some((negated, listed)), _) if negated == listed => Err(Reason::SocketIfname),
+        match (self.nccl_list(), self.is_tcp_iface(name)) {
+            (Some(list), _) if !list.admits(name) => Err(Reason::SocketIfname),
             (_, Some(false)) => Err(Reason::TcpIface),
             _ => Ok(()),
         }
@@ -296,7 +283,9 @@ impl Filters {
 
     /// Whether the user asked for this interface, and did not merely leave it in.
     fn names(&self, name: &str) -> bool {
-        self.nccl_list(name) == Some((false, true)) || self.is_tcp_iface(name) == Some(true)
+        self.nccl_list()
+            .is_some_and(|list| !list.excludes && list.admits(name))
+            || self.is_tcp_iface(name) == Some(true)
     }
 }
 

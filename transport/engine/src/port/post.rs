@@ -14,7 +14,7 @@ use crate::registry::Registry;
 
 impl Port {
     /// Posts with a context for `work`, which comes back in its completion.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, work: Work, post: impl FnOnce(&Self, Context) -> Posted) -> Posted {
         let context = self.contexts.acquire(work);
         let posted = post(self, context);
@@ -26,7 +26,7 @@ impl Port {
     }
 
     /// Like `post`, on a link. A failure counts as posted, and is reported as its completion would be.
-    #[inline]
+    #[inline(always)]
     fn post_on(
         &mut self,
         id: LinkId,
@@ -71,12 +71,14 @@ impl Port {
             Family::Verbs => Some(Duration::from_secs(1)),
             _ => None,
         };
-        let injected = self.link(id).filter(|_| may_inject).and_then(|link| {
+        let mut inject = || {
+            let link = self.link(id)?;
             link.endpoint
                 .as_ref()?
                 .inject(&frame[..len], link.peer)
                 .ok()
-        });
+        };
+        let injected = if may_inject { inject() } else { None };
         let post = match injected {
             Some(true) => Post::Done,
             Some(false) => Post::Busy,
@@ -88,6 +90,7 @@ impl Port {
         post
     }
 
+    #[inline(always)]
     fn send_held_frame(
         &mut self,
         id: LinkId,
@@ -119,6 +122,7 @@ impl Port {
     }
 
     /// Endpoints that hide connections say "try again", for ever, to a peer that they have lost.
+    #[inline(never)]
     fn watch_connection(
         &mut self,
         id: LinkId,
@@ -137,7 +141,7 @@ impl Port {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transfer(&mut self, id: LinkId, transfer: &Transfer, events: &mut Events) -> Post {
         let from = self.local(transfer.source, transfer.len);
         let more = if transfer.more { FI_MORE } else { 0 };
@@ -257,7 +261,7 @@ impl Port {
         self.unposted.push(slot);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_receives(&mut self) -> ofi_fabric::Result<()> {
         while let Some(&slot) = self.unposted.last() {
             let into = self.inbox_buffer(slot, self.rail.provider.limits.frame);

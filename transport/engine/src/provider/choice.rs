@@ -203,8 +203,9 @@ impl Chooser<'_> {
             let mut nics = distinct_nics(self.offers(FI_EP_RDM, protocol, reach | memory)?);
             if let Some(list) = environment::read("NCCL_IB_HCA")
                 .filter(|_| self.family == Family::Verbs && !nics.is_empty())
+                && let Some(names) = ofi_settings::NameList::parse(&list)
             {
-                nics.retain(|nic| is_listed(&list, &nic.device_name()));
+                nics.retain(|nic| names.admits(&nic.device_name()));
                 if nics.is_empty() {
                     return Err(Error::usage(format_args!(
                         "NCCL_IB_HCA={list} leaves no InfiniBand NIC; `fi_info -p verbs` lists them"
@@ -241,45 +242,4 @@ fn distinct_nics(mut offers: Vec<Info>) -> Vec<Info> {
         info.link().is_none_or(|link| link.state != FI_LINK_DOWN) && seen.insert(info.domain_name())
     });
     offers
-}
-
-/// Reads `NCCL_IB_HCA`: `^` excludes, `=` asks for whole names rather than prefixes, and what
-/// follows a colon is a port.
-fn is_listed(list: &str, nic: &str) -> bool {
-    let list = ofi_settings::clean(list);
-    let names = list.strip_prefix('^').unwrap_or(list);
-    let exact = names.starts_with('=');
-    let mut names = names
-        .trim_start_matches('=')
-        .split(',')
-        .filter_map(|entry| entry.split(':').next())
-        .map(str::trim);
-    names.any(|name| {
-        if exact {
-            nic == name
-        } else {
-            !name.is_empty() && nic.starts_with(name)
-        }
-    }) != list.starts_with('^')
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_listed;
-
-    #[test]
-    fn reads_nccl_ib_hca_as_nccl_does() {
-        for list in [
-            "mlx5",
-            "mlx5_1",
-            "=mlx5_0:1, mlx5_10:1",
-            "^mlx5_2",
-            "^=mlx5_1",
-        ] {
-            assert!(is_listed(list, "mlx5_10"), "{list}");
-        }
-        for list in ["mlx4,", "=mlx5_1", "^mlx5_1", "^=mlx5_10:1"] {
-            assert!(!is_listed(list, "mlx5_10"), "{list}");
-        }
-    }
 }

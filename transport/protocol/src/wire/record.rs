@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::Immediate;
 use crate::arena::{CommId, LinkId, ListenerId, ReceiveId};
 
-pub trait Fields: IntoBytes + Immutable + Sized {
+pub trait Fields: FromBytes + IntoBytes + Immutable + Sized {
     const KIND: u8;
     /// Bytes before the payload.
     const SIZE: usize = size_of::<u32>() + size_of::<Self>();
@@ -21,6 +21,16 @@ pub trait Fields: IntoBytes + Immutable + Sized {
         head[..4].copy_from_slice(word.as_bytes());
         head[4..].copy_from_slice(self.as_bytes());
         payload
+    }
+
+    /// Takes a record of this kind, and its payload, off the front of `bytes`.
+    #[inline(always)]
+    fn decode<'a>(bytes: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (word, rest) = u32::read_from_prefix(bytes).ok()?;
+        let (fields, rest) = Self::read_from_prefix(rest).ok()?;
+        let payload;
+        (payload, *bytes) = rest.split_at_checked(word as usize >> 8)?;
+        Some((fields, payload))
     }
 }
 
@@ -37,21 +47,17 @@ macro_rules! records {
             }
         )*
 
+        /// Any record, for tools that look into frames.
         #[derive(Clone, Copy, Debug)]
         pub enum Record { $($name($name)),* }
 
         impl Record {
             /// Takes one record and its payload off the front of `bytes`.
-            #[inline(always)]
             pub fn decode<'a>(bytes: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
-                let (word, rest) = u32::read_from_prefix(bytes).ok()?;
-                let (record, rest) = match word as u8 {
-                    $($kind => $name::read_from_prefix(rest).ok().map(|(fields, rest)| (Self::$name(fields), rest))?,)*
-                    _ => return None,
-                };
-                let payload;
-                (payload, *bytes) = rest.split_at_checked(word as usize >> 8)?;
-                Some((record, payload))
+                match *bytes.first()? {
+                    $($kind => $name::decode(bytes).map(|(fields, rest)| (Self::$name(fields), rest)),)*
+                    _ => None,
+                }
             }
         }
     };
