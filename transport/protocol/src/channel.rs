@@ -12,8 +12,9 @@ use crate::{FIRST_COUNT, Io, LinkId, PeerId, Post, Receipt, precedes};
 
 /// Frames sent and not yet acknowledged.
 const WINDOW: usize = 64;
-/// Message bytes join the stream only while it holds fewer bytes than this.
-const WINDOW_BYTES: usize = 2 << 20;
+/// Message bytes join the stream only while it holds fewer bytes than this. More would push
+/// the frames out of a core's cache.
+const WINDOW_BYTES: usize = 1 << 20;
 /// What a frame may hold until the peer has stated its own capacity.
 pub(crate) const MIN_CAPACITY: usize = 1024;
 

@@ -11,8 +11,10 @@ use crate::route::Owed;
 use crate::wire::{Greeting, Header};
 use crate::{Delivery, Io, LinkId, Node, PeerId, Post, Receipt};
 
-/// Polls for which a grant waits for company, as does an acknowledgement while stripes may be
-/// landing on other links, and how many messages' acknowledgements are company enough.
+/// Polls for which a grant waits for others. NCCL posts one receive on each comm between polls.
+const FOR_A_BURST: u8 = 6;
+/// Polls for which an acknowledgement waits while stripes may be landing on other links, and how
+/// many messages' acknowledgements are company enough.
 const BRIEFLY: u8 = 32;
 const COMPANY: usize = 8;
 /// The same for a sender with so many messages under way that it can spare a few.
@@ -78,11 +80,12 @@ impl<F: DerefMut<Target = [u8]>> Peer<F> {
         self.schedule_within(waits, unflushed);
     }
 
-    /// Schedules a grant that its sender cannot need yet. It leaves with whatever else waits.
+    /// Schedules a grant that its sender cannot need yet. It goes early rather than wait for
+    /// stripes that are landing, but not for the sake of a sender with messages to spare.
     #[inline(always)]
     pub fn hold_grant(&mut self, unflushed: &mut Vec<PeerId>) {
-        if !self.turn.scheduled {
-            self.schedule_within(BRIEFLY, unflushed);
+        if self.turn.waits <= BRIEFLY {
+            self.schedule_within(FOR_A_BURST, unflushed);
         }
     }
 

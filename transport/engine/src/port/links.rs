@@ -7,7 +7,7 @@ use ofi_fabric::sys::{FI_ADDR_UNSPEC, fi_addr_t};
 use ofi_fabric::{ConnectionEvent, ConnectionRequest, Endpoint, Name};
 use ofi_protocol::{Address, Fault, LinkId, Purpose};
 
-use super::{End, Event, Events, Link, Port, Work, entry, fault};
+use super::{BUFFERS_PER_LINK, End, Event, Events, Link, Port, Work, entry, fault};
 use crate::provider::Family;
 use crate::registry::Registry;
 use crate::{Result, descriptors};
@@ -96,6 +96,9 @@ impl Port {
             established: false,
             busy_since: None,
         });
+        if purpose == Purpose::Control {
+            self.use_buffers(BUFFERS_PER_LINK);
+        }
         self.connecting = ATTENTIVE_ROUNDS;
         Ok(address)
     }

@@ -6,6 +6,7 @@ mod post;
 mod regions;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,6 +21,10 @@ use ofi_protocol::{Address, Fault, LinkId, Purpose, Receipt, StripeId};
 use crate::Result;
 use crate::frames::Pages;
 use crate::provider::Provider;
+
+/// Receive buffers that a port takes into use for each control connection. They are filled in turn,
+/// so the fewer they are, the better they stay in the cache; a socket holds what finds none.
+const BUFFERS_PER_LINK: usize = 2;
 
 pub(crate) enum Event {
     /// A frame waits in one of the rail's receive buffers.
@@ -110,6 +115,8 @@ pub(crate) struct Port {
     /// Receive buffers, and one more that flushes read into. A lane has none.
     inbox: Option<Pages>,
     unposted: Vec<u16>,
+    /// The buffers that are not in use yet.
+    reserve: Range<u16>,
     contexts: Contexts<Work>,
     batch: Batch,
     /// Counts down the rounds of chores during which a new connection gets close attention.
@@ -155,7 +162,12 @@ impl Port {
             .insert(Pages::new(count + 1, provider.limits.frame))
             .memory();
         port.inbox_region = port.register_own(&memory, FI_RECV | FI_READ)?;
-        port.unposted.extend((0..count as u16).rev());
+        port.reserve = 0..count as u16;
+        port.use_buffers(if provider.connected {
+            BUFFERS_PER_LINK
+        } else {
+            count
+        });
         port.post_receives()?;
         Ok((port, address))
     }
@@ -185,11 +197,16 @@ impl Port {
             domain,
             inbox: None,
             unposted: Vec::new(),
+            reserve: 0..0,
             contexts: Contexts::default(),
             batch: Batch::default(),
             connecting: 0,
             rail,
         })
+    }
+
+    fn use_buffers(&mut self, count: usize) {
+        self.unposted.extend(self.reserve.by_ref().take(count));
     }
 
     #[inline]
