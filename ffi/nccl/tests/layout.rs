@@ -159,3 +159,8 @@ fn one_sided_tables() {
     layout! { RmaConfig, 12 bytes: n_contexts 0 traffic_class 4 rank_stride 8 }
     layout! { RmaProperties, 1 bytes: flushes_all_puts_on_any_signal 0 }
 }
+
+#[test]
+fn tuner_table() {
+    layout! { tuner::TunerV5, 32 bytes: name 0 init 8 get_coll_info 16 finalize 24 }
+}

@@ -15,7 +15,7 @@ use crate::{Delivery, Io, LinkId, Node, PeerId, Post, Receipt};
 const FOR_A_BURST: u8 = 6;
 /// Polls for which an acknowledgement waits while stripes may be landing on other links, and how
 /// many messages' acknowledgements are company enough.
-const BRIEFLY: u8 = 32;
+const BRIEFLY: u8 = 64;
 const COMPANY: usize = 8;
 /// The same for a sender with so many messages under way that it can spare a few.
 const PATIENTLY: u8 = 250;

@@ -26,6 +26,7 @@ mod interfaces;
 mod loading;
 mod on;
 mod onesided;
+mod pacing;
 mod partitions;
 mod peers;
 mod progress;
@@ -35,6 +36,7 @@ mod soak;
 mod strangers;
 mod tables;
 mod transfers;
+mod tuner;
 
 use libtest_mimic::{Arguments, Trial};
 use ofi_blackbox::{Fabric, Job, Network};
@@ -45,7 +47,7 @@ struct Scenario {
     conduct: fn(&Job),
 }
 
-const ON_LOOPBACK: [&[Scenario]; 20] = [
+const ON_LOOPBACK: [&[Scenario]; 22] = [
     abort::SCENARIOS,
     closing::SCENARIOS,
     connecting::SCENARIOS,
@@ -58,6 +60,7 @@ const ON_LOOPBACK: [&[Scenario]; 20] = [
     host_process::SCENARIOS,
     loading::SCENARIOS,
     onesided::SCENARIOS,
+    pacing::SCENARIOS,
     peers::SCENARIOS,
     progress::SCENARIOS,
     registration::SCENARIOS,
@@ -66,6 +69,7 @@ const ON_LOOPBACK: [&[Scenario]; 20] = [
     strangers::SCENARIOS,
     tables::SCENARIOS,
     transfers::SCENARIOS,
+    tuner::SCENARIOS,
 ];
 const BETWEEN_NAMESPACES: [&[Scenario]; 2] = [interfaces::SCENARIOS, partitions::SCENARIOS];
 

@@ -88,6 +88,10 @@ pub fn eager_sample(fabric: &Fabric) -> bool {
     sample(fabric) && !fabric.gpudirect
 }
 
+pub fn strict_eager_sample(fabric: &Fabric) -> bool {
+    eager_sample(fabric) && fabric.is_strict()
+}
+
 pub fn gpudirect_sample(fabric: &Fabric) -> bool {
     fabric.gpudirect && (sample(fabric) || verbs(fabric))
 }

@@ -5,7 +5,9 @@ use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::time::Duration;
 
-use ofi_protocol::{Address, Buffer, Fault, Io, LinkId, Post, Purpose, Receipt, Request, Transfer};
+use ofi_protocol::{
+    Address, Buffer, Fault, Io, LinkId, Post, Purpose, Receipt, Request, TICK, Transfer,
+};
 use ofi_tracing::{CommTrace, Direction};
 
 use crate::ledger::RECEIVER;
@@ -307,6 +309,8 @@ impl Io for Fabric {
         let posted_at = world.ledger.finish(request, position, size).posted_at;
         let waited = world.now - posted_at.max(world.health_changed);
         let limit = match world.plan.scenario {
+            // A sender that lacks its grant asks for it only after a tick.
+            Scenario::Moody => TICK.as_micros() as u64,
             Scenario::Failover => SECOND,
             // One failure can hold back the records that would show a second.
             Scenario::Flapping => SECOND * 3 / 2,

@@ -22,6 +22,8 @@ pub struct Shape {
     pub oversize: bool,
     /// One message at a time, so that traffic lasts as long as planned.
     pub steady: bool,
+    /// Runs of tiny messages and of larger ones, in buffers too large to be filled eagerly.
+    pub moody: bool,
 }
 
 #[derive(Debug, Default)]
@@ -120,7 +122,11 @@ impl Flow {
             } else {
                 0
             };
-            let capacity = (size + spare).min(LARGEST);
+            let (size, capacity) = match self.groups.len() % 50 {
+                _ if !shape.moody => (size, (size + spare).min(LARGEST)),
+                ..47 => (size % 200, LARGEST),
+                _ => (70_000, LARGEST),
+            };
             let guarded = theirs
                 .and(ours)
                 .is_some_and(|ours| flagged || capacity < ours.guarded_below);

@@ -74,7 +74,8 @@ macro_rules! scenarios {
 }
 
 scenarios! {
-    messages_arrive_exactly_under_reordering: Calm, 80;
+    messages_arrive_exactly_under_reordering: Calm, 70;
+    declined_grants_come_back_at_once: Moody, 10;
     senders_outrun_receivers: Flood, 10;
     counters_and_generations_wrap: Long, 3;
     aborts_spare_memory_and_neighbours: Aborts, 150;

@@ -17,6 +17,8 @@ pub enum Scenario {
     Flood,
     /// Enough messages to wrap the generations in ids.
     Long,
+    /// Runs of small and of large messages take turns, all in large buffers.
+    Moody,
     /// Comms are released and closed at any moment, and some messages are too large.
     Aborts,
     /// A node exits as soon as its own requests are done.
@@ -108,7 +110,10 @@ impl Plan {
                 Calm | Aborts => pick(rng, &[8, 32, 64]),
                 _ => 8,
             },
-            jitter: pick(rng, &[0, 10, 200, 2000]),
+            jitter: pick(
+                rng,
+                &[0, 10, 200, if scenario == Moody { 50 } else { 2000 }],
+            ),
             busy_percent: pick(rng, &[0, 0, 5, 40]),
             backs_up: rng.bool(),
             reports_death: connected || rng.bool(),

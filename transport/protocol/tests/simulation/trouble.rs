@@ -63,6 +63,7 @@ fn shape(plan: &Plan, rng: &mut Rng, span: Time) -> Shape {
         sizes: (0, pick(rng, &[300, 10_000, 40_000, 40_000, LARGEST])),
         oversize: false,
         steady: false,
+        moody: false,
     }
 }
 
@@ -74,6 +75,16 @@ impl Cluster {
             _ => pick(rng, &[MS, 20 * MS, 400 * MS]),
         };
         let aborts = matches!(plan.scenario, Scenario::Aborts | Scenario::Storm);
+        if plan.scenario == Scenario::Moody {
+            self.add_flow(Shape {
+                groups: 150,
+                pace: 100,
+                steady: true,
+                moody: true,
+                ..shape(plan, rng, span)
+            });
+            return;
+        }
         for _ in 0..rng.usize(1..8) {
             let shape = Shape {
                 oversize: aborts && percent(rng, 15),
@@ -85,7 +96,7 @@ impl Cluster {
             }
         }
         match plan.scenario {
-            Scenario::Calm | Scenario::Aborts | Scenario::Strangers => {}
+            Scenario::Calm | Scenario::Moody | Scenario::Aborts | Scenario::Strangers => {}
             Scenario::Flood => self.flood(plan, rng),
             Scenario::Long => {
                 self.add_flow(Shape {
@@ -184,6 +195,7 @@ impl Cluster {
             sizes: (70_000, 80_000),
             oversize: false,
             steady: true,
+            moody: false,
         });
     }
 
