@@ -59,8 +59,8 @@ pub(crate) struct Peer<F> {
     pub has_parallel_inbound: bool,
     /// Some route that is up may lack its bulk links.
     pub wants_links: bool,
-    /// Granted sends with stripes that have no link.
-    pub unplaced: VecDeque<SendId>,
+    /// Granted sends with stripes that have no link, and their sizes.
+    pub unplaced: VecDeque<(SendId, u32)>,
     pub to_post: VecDeque<(StripeId, LinkId)>,
     /// Tagged receives that the fabric had no room for.
     pub to_expect: VecDeque<Tagged>,

@@ -39,18 +39,19 @@ pub(crate) fn earliest<L>(choices: &[Choice<L>], size: u32) -> usize {
 }
 
 /// Gives `take` the length of the stripe for each link that gets one. They are predicted to finish
-/// together.
+/// together. `behind` is how many bytes of other messages will follow at once.
 #[inline(always)]
 pub(crate) fn divide<L: Copy>(
     choices: &mut [Choice<L>],
     size: u32,
+    behind: u64,
     min_stripe: u32,
     mut take: impl FnMut(L, u32),
 ) {
     let (sharing, level) = if choices.len() == 1 {
         (1, 0.0)
     } else {
-        select(choices, size, min_stripe)
+        select(choices, size, behind, min_stripe)
     };
     let mut left = size;
     for choice in &choices[1..sharing] {
@@ -67,11 +68,12 @@ pub(crate) fn divide<L: Copy>(
 /// Moves the links that should share a message to the front. Returns how many they are and, if
 /// several, when they would finish.
 #[inline(never)]
-fn select<L: Copy>(all: &mut [Choice<L>], size: u32, min_stripe: u32) -> (usize, f32) {
+fn select<L: Copy>(all: &mut [Choice<L>], size: u32, behind: u64, min_stripe: u32) -> (usize, f32) {
     let mut choices = &mut *all;
+    let coming = behind as i64 as f32 / choices.len() as f32;
     let backlog = choices
         .iter()
-        .map(|choice| choice.queued / 2.0)
+        .map(|choice| (choice.queued + coming) / 2.0)
         .fold(AMPLE_BACKLOG, f32::min);
     let smallest = (min_stripe.max(2 * ALIGNMENT) as f32).max(backlog);
     let mut sharing = 1;
@@ -200,7 +202,7 @@ mod tests {
 
     fn divide(choices: &mut [Choice<usize>], size: u32, min_stripe: u32) -> Vec<(usize, u32)> {
         let mut stripes = Vec::new();
-        super::divide(choices, size, min_stripe, |link, len| {
+        super::divide(choices, size, 0, min_stripe, |link, len| {
             stripes.push((link, len))
         });
         stripes
@@ -239,6 +241,21 @@ mod tests {
             128 * KIB,
         );
         assert_eq!(stripes[..], [(1, 128 * KIB)]);
+    }
+
+    #[test]
+    fn a_message_with_others_behind_it_goes_whole() {
+        for (behind, expected) in [(0, 4), (7 * 512, 1)] {
+            let (mut links, mut count) = (choices(&[(0, 1e10); 4]), 0);
+            super::divide(
+                &mut links,
+                512 * KIB,
+                u64::from(behind * KIB),
+                128 * KIB,
+                |_, _| count += 1,
+            );
+            assert_eq!(count, expected);
+        }
     }
 
     #[test]

@@ -239,7 +239,7 @@ impl<I: Io> Node<I> {
         match comm.grants.take(message.name) {
             Some(grant) if grant.can_take_stripes(message.size) => {
                 send.stage = Stage::Striped(Striping::new(&grant));
-                has_records |= self.place_or_wait(peer_id, id, true);
+                has_records |= self.place_at_once(peer_id, id);
             }
             Some(grant) => {
                 self.start(peer_id, id, &grant);
@@ -292,7 +292,7 @@ impl<I: Io> Node<I> {
         peer.schedule(&mut self.unflushed);
         if grant.can_take_stripes(size) {
             send.stage = Stage::Striped(Striping::new(grant));
-            self.place_or_wait(peer_id, id, false);
+            peer.unplaced.push_back((id, size));
         } else if size > grant.capacity {
             self.abort_oversize(comm, size, grant.capacity);
         } else {
@@ -345,7 +345,7 @@ impl<I: Io> Node<I> {
         comm.grants = Default::default();
         let peer = &mut self.peers[peer_id];
         peer.to_copy.retain(|id| !sends.contains(id));
-        peer.unplaced.retain(|id| !sends.contains(id));
+        peer.unplaced.retain(|(id, _)| !sends.contains(id));
         peer.departing.retain(|send| {
             if send.comm == comm_id {
                 self.io.fail(send.request);

@@ -24,6 +24,8 @@ pub(crate) struct Striping {
     /// Parts that the receiver has not reported, and parts that are not finished.
     missing: u8,
     unfinished: u8,
+    /// Traces show it as waiting for a link.
+    is_pending: bool,
 }
 
 /// A range of the message. Its bounds never change, so a resend replaces exactly one attempt.
@@ -75,6 +77,7 @@ impl Striping {
             parts: ArrayVec::new(),
             missing: 0,
             unfinished: 0,
+            is_pending: false,
         }
     }
 
@@ -124,36 +127,50 @@ impl Stripe {
 }
 
 impl<I: Io> Node<I> {
-    /// Returns whether it has left something for a flush. Without `at_once` that is every stripe,
-    /// so that those of several sends can share a doorbell.
+    /// Places a send and posts its stripes, unless others are before it. Returns whether that has
+    /// left something for a flush.
     #[inline(always)]
-    pub(crate) fn place_or_wait(&mut self, peer: PeerId, id: SendId, at_once: bool) -> bool {
-        let placed = self.place(peer, id, at_once, false);
-        if placed.is_none() {
-            self.mark_pending(id, Mark::PendingInsert);
-            self.peers[peer].unplaced.push_back(id);
+    pub(crate) fn place_at_once(&mut self, peer: PeerId, id: SendId) -> bool {
+        if self.peers[peer].unplaced.is_empty()
+            && let Some(has_work) = self.place(peer, id, true, 0)
+        {
+            return has_work;
         }
-        placed.unwrap_or(true)
+        let size = self.sends[id].message.size;
+        self.peers[peer].unplaced.push_back((id, size));
+        true
     }
 
+    /// Places together the sends that were granted together, so that they can share doorbells, and
+    /// fill the links side by side rather than each be divided.
     pub(crate) fn place_waiting(&mut self, peer: PeerId) {
-        while let Some(&id) = self.peers[peer].unplaced.front()
-            && self.place(peer, id, false, true).is_some()
-        {
-            self.mark_pending(id, Mark::PendingRemove);
-            self.peers[peer].unplaced.pop_front();
+        let sizes = self.peers[peer]
+            .unplaced
+            .iter()
+            .map(|&(_, size)| u64::from(size));
+        let mut behind: u64 = sizes.sum();
+        while let Some((id, size)) = self.peers[peer].unplaced.pop_front() {
+            behind -= u64::from(size);
+            if self.place(peer, id, false, behind).is_none() {
+                self.peers[peer].unplaced.push_front((id, size));
+                return self.mark_pending(peer);
+            }
         }
     }
 
     #[cold]
-    fn mark_pending(&self, id: SendId, mark: Mark) {
-        let message = &self.sends[id].message;
-        (self.comms[message.comm].trace).mark(mark, message.traced(0, message.size));
+    fn mark_pending(&mut self, peer: PeerId) {
+        for &(id, size) in &self.peers[peer].unplaced {
+            let (message, striping) = self.sends[id].striping();
+            if !std::mem::replace(&mut striping.is_pending, true) {
+                (self.comms[message.comm].trace).mark(Mark::PendingInsert, message.traced(0, size));
+            }
+        }
     }
 
     /// Gives each part of a send that needs one a link, and returns whether there is something to
-    /// flush. `None` if there is no link, or if others wait for one and it is not the `first` of them.
-    fn place(&mut self, peer_id: PeerId, id: SendId, at_once: bool, first: bool) -> Option<bool> {
+    /// flush. `None` if there is no link. `behind` is how many bytes will be placed right after it.
+    fn place(&mut self, peer_id: PeerId, id: SendId, at_once: bool, behind: u64) -> Option<bool> {
         let mut peer = &mut self.peers[peer_id];
         if peer.wants_links {
             self.open_links(peer_id);
@@ -161,21 +178,31 @@ impl<I: Io> Node<I> {
         }
         let mut choices = ArrayVec::<Choice<LinkId>, MAX_LINKS>::new();
         peer.usable_links(&mut self.links, &mut choices);
-        if choices.is_empty() || !(first || peer.unplaced.is_empty()) {
+        if choices.is_empty() {
             return None;
         }
         let (message, striping) = self.sends[id].striping();
         let (comm, size, grant) = (&mut self.comms[message.comm], message.size, &striping.grant);
+        if std::mem::take(&mut striping.is_pending) {
+            comm.trace
+                .mark(Mark::PendingRemove, message.traced(0, size));
+        }
         let (delivery, mut has_records) = (self.config.delivery, false);
         let mut links = ArrayVec::<LinkId, MAX_STRIPES>::new();
         if striping.parts.is_empty() {
             let mut offset = 0;
-            divide(&mut choices, size, self.config.min_stripe, |link, len| {
-                let state = PartState::NeedsLink;
-                striping.parts.push(Part { offset, len, state });
-                links.push(link);
-                offset += len;
-            });
+            divide(
+                &mut choices,
+                size,
+                behind,
+                self.config.min_stripe,
+                |link, len| {
+                    let state = PartState::NeedsLink;
+                    striping.parts.push(Part { offset, len, state });
+                    links.push(link);
+                    offset += len;
+                },
+            );
             (striping.missing, striping.unfinished) = (links.len() as u8, links.len() as u8);
             if delivery == Delivery::Immediate && size < grant.capacity {
                 let (comm, receive) = (comm.remote, grant.receive);
@@ -436,8 +463,8 @@ impl<I: Io> Node<I> {
                     trace.mark(Mark::Retry, message.traced(rail, len));
                     striping.parts[usize::from(part)].state = PartState::NeedsLink;
                     let peer = &mut self.peers[peer];
-                    if !peer.unplaced.contains(&send_id) {
-                        peer.unplaced.push_front(send_id);
+                    if !peer.unplaced.contains(&(send_id, message.size)) {
+                        peer.unplaced.push_front((send_id, message.size));
                     }
                     peer.schedule(&mut self.unflushed);
                 }

@@ -6,7 +6,7 @@ use ofi_fabric::sys::{FI_DELIVERY_COMPLETE, FI_MORE, FI_REMOTE_CQ_DATA, fi_addr_
 use ofi_fabric::{Context, Endpoint, Local, Posted, Remote};
 use ofi_protocol::{Buffer, Fault, LinkId, PeerId, Post, Purpose, Receipt, Target, Transfer};
 
-use super::{Event, Events, Port, Work, fault};
+use super::{Event, Events, Link, Port, Work, fault};
 use crate::Result;
 use crate::frames::{Frame, FramePool};
 use crate::provider::Family;
@@ -34,15 +34,22 @@ impl Port {
         events: &mut Events,
         post: impl FnOnce(&Endpoint, fi_addr_t, Context) -> Posted,
     ) -> Post {
-        let posted = self.post(work, |port, context| match port.links.get(id.index()) {
-            Some(Some(link)) if link.id == id && link.endpoint.is_some() => {
-                post(link.endpoint.as_ref().expect("checked"), link.peer, context)
-            }
-            _ => Err(ofi_fabric::Error {
-                call: "post",
-                code: libc::ENOTCONN,
-            }),
-        });
+        let posted = self.post(
+            work,
+            #[inline(always)]
+            |port, context| match port.links.get(id.index()) {
+                Some(Some(Link {
+                    id: open,
+                    endpoint: Some(endpoint),
+                    peer,
+                    ..
+                })) if *open == id => post(endpoint, *peer, context),
+                _ => Err(ofi_fabric::Error {
+                    call: "post",
+                    code: libc::ENOTCONN,
+                }),
+            },
+        );
         match posted {
             Ok(true) => {}
             Ok(false) => return Post::Busy,
@@ -153,6 +160,7 @@ impl Port {
                 id: transfer.id,
             },
             events,
+            #[inline(always)]
             |endpoint, peer, context| match transfer.target {
                 Target::Memory {
                     address,
