@@ -9,7 +9,6 @@ use crate::slot::{Out, Ptr, signatures};
 /// `ncclFunc_t`.
 pub type Function = c_int;
 pub const BROADCAST: Function = 0;
-pub const REDUCE: Function = 1;
 pub const ALL_GATHER: Function = 2;
 pub const REDUCE_SCATTER: Function = 3;
 pub const ALL_REDUCE: Function = 4;
@@ -17,7 +16,6 @@ pub const ALL_REDUCE: Function = 4;
 /// Rows of the cost table.
 pub const ALGO_TREE: usize = 0;
 pub const ALGO_RING: usize = 1;
-pub const ALGO_PAT: usize = 6;
 /// Its columns.
 pub const PROTO_LL: usize = 0;
 pub const PROTO_SIMPLE: usize = 2;

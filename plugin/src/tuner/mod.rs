@@ -1,7 +1,7 @@
 //! `ncclTunerPlugin_v5`, which NCCL uses unless it is given another tuner. It acts only on tcp.
 //!
 //! Ranks that decide differently hang. So the choice depends on nothing but the collective and the
-//! provider, which connecting has made sure that they share.
+//! provider, and a change to `policy` needs a new wire version.
 
 mod policy;
 
@@ -87,7 +87,8 @@ unsafe extern "C" fn get_coll_info(
         let (algorithms, protocols) = (algorithms as usize, protocols as usize);
         // SAFETY: the table has that many rows and columns.
         let costs = unsafe { std::slice::from_raw_parts_mut(costs, algorithms * protocols) };
-        if let Some(limit) = job.tune(function, bytes, costs, protocols) {
+        job.avoid_slow_ll(function, bytes, costs, protocols);
+        if let Some(limit) = job.channels(function, bytes) {
             // SAFETY: NCCL passes somewhere to store the count.
             unsafe { channels.write(limit as c_int) };
         }

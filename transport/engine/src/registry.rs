@@ -131,7 +131,8 @@ impl Registry {
     }
 }
 
-/// Never `FI_KEY_NOTAVAIL`. It is SipHash under a secret key, which a stranger cannot predict.
+/// Never `FI_KEY_NOTAVAIL`. std keys its hash from the kernel's random numbers, so a stranger cannot
+/// predict it, and it spares each registration a system call.
 pub(crate) fn random_key(mask: u64) -> u64 {
     (RandomState::new().hash_one(()) & mask).min(u64::MAX - 1)
 }

@@ -281,8 +281,12 @@ impl Runtime {
             frame_capacity: provider.limits.frame,
             copying: (!provider.gpudirect).then(|| Copying {
                 eager_below: saturate(eager_size + 1),
-                // By default, whatever fits in a frame.
-                lone_below: settings.eager_max_size.map_or(u32::MAX, |_| 0),
+                // On tcp by default, whatever fits in a frame.
+                lone_below: if self.is_on_tcp() && settings.eager_max_size.is_none() {
+                    u32::MAX
+                } else {
+                    0
+                },
                 guarded_below: saturate(nccl_protocols::ll_step() + 1),
             }),
             min_stripe: saturate(settings.min_stripe_size),

@@ -20,7 +20,7 @@ const TCP_DEFAULTS: [(&str, &str); 1] = [("FI_TCP_MAX_RX_SIZE", "256")];
 /// At NCCL's default, point-to-point chunks are mostly too small to leave the polling thread.
 const NCCL_ON_TCP: [(&str, &str); 1] = [("NCCL_P2P_NET_CHUNKSIZE", "524288")];
 
-/// For an interface that reports no speed, as cloud NICs and loopback do not. NCCL's search makes
+/// For a device whose interfaces report no speed, like cloud NICs and loopback. NCCL's search makes
 /// four channels of it on every GPU, where two would limit the lanes. Small collectives need the
 /// tuner to keep them from using all four.
 const ASSUMED_TCP_SPEED_MBPS: u32 = 39_000;
@@ -115,8 +115,11 @@ fn lay_out(
     let topology = match provider.family {
         Family::Tcp => {
             let mut interfaces = provider.interfaces.clone();
-            for interface in interfaces.iter_mut().filter(|_| tuned) {
-                interface.speed_mbps.get_or_insert(ASSUMED_TCP_SPEED_MBPS);
+            if tuned && interfaces.iter().all(|rail| rail.speed_mbps.is_none()) {
+                let each = ASSUMED_TCP_SPEED_MBPS.checked_div(interfaces.len() as u32);
+                interfaces
+                    .iter_mut()
+                    .for_each(|rail| rail.speed_mbps = each);
             }
             Topology::of_interfaces(&interfaces, platform, settings)
         }

@@ -28,6 +28,8 @@ pub(crate) struct Comm {
     pub patience: u8,
     /// How many messages in a row have had none beside them.
     pub lone_sends: u8,
+    /// The latest grant was for a buffer that takes stripes.
+    pub expects_stripes: bool,
     /// How many grants in a row the messages have been too small to need.
     pub wasted_grants: u8,
     /// Whether the sender has use for grants that it has not asked for. Both ends know it.
@@ -60,6 +62,7 @@ impl Comm {
             grants: Queue::default(),
             patience: 0,
             lone_sends: 0,
+            expects_stripes: false,
             wasted_grants: 0,
             wants_grants: true,
             receives: Queue::default(),

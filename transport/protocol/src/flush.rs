@@ -26,7 +26,7 @@ const SPARED: usize = 4;
 pub(crate) struct Turn {
     /// It is in `Node::unflushed`.
     pub scheduled: bool,
-    /// Calls of `flush_due` that still pass it over.
+    /// Calls of `flush_due` that still pass it over, if the caller has reason to call again.
     waits: u8,
     /// Messages whose acknowledgements wait.
     held: usize,
@@ -35,12 +35,6 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// Counts a message whose stripes have all landed.
-    #[inline]
-    pub fn count_held(&mut self) {
-        self.held += 1;
-    }
-
     /// Whether records wait that nothing holds back.
     #[inline]
     pub fn is_due(&self) -> bool {
@@ -69,15 +63,33 @@ impl<F: DerefMut<Target = [u8]>> Peer<F> {
     /// without which the sender would soon stand idle.
     #[inline(always)]
     pub fn hold_arrival(&mut self, is_patient: bool, posted: usize, unflushed: &mut Vec<PeerId>) {
-        let held = self.turn.held + 1;
-        let waits = if is_patient && held < posted.min(SPARED) {
+        let waits = if is_patient && self.turn.held + 1 < posted {
             PATIENTLY
-        } else if self.has_parallel_inbound && held < COMPANY {
+        } else {
+            self.usual_wait()
+        };
+        self.schedule_within(waits, unflushed);
+    }
+
+    /// Counts a message whose stripes have all landed. After the `last` there is no more company.
+    #[inline(always)]
+    pub fn note_whole(&mut self, last: bool) {
+        self.turn.held += 1;
+        if last || self.turn.held >= COMPANY {
+            // The acknowledgement can still share a frame with the grant that usually comes next.
+            self.turn.waits = self.turn.waits.min(1);
+        } else if self.turn.held >= SPARED {
+            self.turn.waits = self.turn.waits.min(self.usual_wait());
+        }
+    }
+
+    #[inline(always)]
+    fn usual_wait(&self) -> u8 {
+        if self.has_parallel_inbound {
             BRIEFLY
         } else {
             1
-        };
-        self.schedule_within(waits, unflushed);
+        }
     }
 
     /// Schedules a grant that its sender cannot need yet. It goes early rather than wait for
@@ -139,9 +151,18 @@ impl<I: Io> Node<I> {
     #[inline(always)]
     pub fn flush_due(&mut self) {
         if !self.unflushed.is_empty() {
-            self.flush_scheduled(self.receives.is_empty() && self.sends.is_empty());
+            let was_idle = self.is_idle();
+            self.flush_scheduled(was_idle);
+            if !was_idle && self.is_idle() {
+                self.flush_scheduled(true);
+            }
         }
         self.round = self.round.wrapping_add(1);
+    }
+
+    #[inline]
+    fn is_idle(&self) -> bool {
+        self.receives.is_empty() && self.sends.is_empty()
     }
 
     fn flush_scheduled(&mut self, all: bool) {

@@ -195,6 +195,7 @@ impl<I: Io> Node<I> {
             comm.trace.mark(Mark::SendCtrlRecv, traced);
         }
         let granted = Granted::new(&grant, keys);
+        comm.expects_stripes = granted.is_exposed;
         if !name.precedes(comm.stream(name.tag()).next) {
             if grant.again != 0
                 && let Some(held) = comm.grants.get_mut(name)

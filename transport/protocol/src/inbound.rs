@@ -123,12 +123,8 @@ impl<I: Io> Node<I> {
         let others = comm.receives.len() - 1;
         peer.hold_arrival(stripe.is_patient(), others, &mut self.unflushed);
         if let Some(size) = receive.whole_size() {
-            peer.turn.count_held();
             self.receives.finish(&mut self.io, comm, id, size);
-            if self.receives.is_empty() {
-                // It can still share a frame with the grant that usually comes next.
-                peer.schedule_within(1, &mut self.unflushed);
-            }
+            peer.note_whole(self.receives.is_empty());
         }
     }
 
@@ -138,6 +134,7 @@ impl<I: Io> Node<I> {
         if let Some(size) = receive.and_then(|receive| receive.whole_size()) {
             let comm = &mut self.comms[record.comm];
             (self.receives).finish(&mut self.io, comm, record.receive, size);
+            self.peers[peer].note_whole(self.receives.is_empty());
         }
         Ok(())
     }

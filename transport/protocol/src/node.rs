@@ -22,7 +22,7 @@ pub struct Node<I: Io> {
     pub(crate) incarnations: u32,
     /// Counts calls of `tick`. Deadlines are in ticks, so time spent stopped is not held against peers.
     pub(crate) ticks: u32,
-    /// Counts calls of `flush`.
+    /// Counts calls of `flush` and `flush_due`.
     pub(crate) round: u32,
     /// The time, if it has been read since the latest frame came.
     pub(crate) clock: Option<Duration>,

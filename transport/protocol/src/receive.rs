@@ -264,6 +264,7 @@ impl<I: Io> Node<I> {
         }
         let Some(comm) = self.comms.addressed(peer, eager.comm) else {
             sender.credit.consume(size);
+            sender.acknowledge_if_due(&mut self.unflushed);
             return Ok(());
         };
         if comm.trace.is_recording() {

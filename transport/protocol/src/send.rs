@@ -181,11 +181,13 @@ impl<I: Io> Node<I> {
         // Whether a copy is the faster way even where a grant is at hand.
         let prefers_copy = may_be_eager
             && (size < DIRECT_FROM || comm.travels_alone(peer, &mut self.io, self.round));
-        let suits =
-            |grant: &mut Granted| size <= grant.capacity && (prefers_copy || !grant.is_exposed);
         let eager = may_be_eager
             && (prefers_copy || peer.is_eager(size))
-            && comm.grants.get_mut(name).is_none_or(suits)
+            && match comm.grants.get_mut(name) {
+                Some(grant) => size <= grant.capacity && (prefers_copy || !grant.is_exposed),
+                // A grant that is a little late is worth the wait if other links can then do the work.
+                None => prefers_copy || !(comm.expects_stripes && peer.outbound.len() > 1),
+            }
             && peer.credit.spend(size);
         if !eager {
             self.send_when_granted(message);

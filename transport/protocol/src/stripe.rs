@@ -3,7 +3,8 @@
 use arrayvec::ArrayVec;
 use ofi_tracing::{Mark, Range, Span};
 
-use crate::arena::SendId;
+use crate::arena::{Arena, SendId};
+use crate::comm::Comm;
 use crate::grant::Granted;
 use crate::name::Name;
 use crate::outbound::MAX_LINKS;
@@ -93,13 +94,20 @@ impl Striping {
             PartState::NeedsLink | PartState::Finished => None,
         }
     }
+}
 
-    /// Returns whether that was the last part.
+impl Arena<SendId, Send> {
+    /// Counts an arrived part towards its send, which it may finish.
     #[inline(always)]
-    fn finish(&mut self, part: u8) -> bool {
-        self.parts[usize::from(part)].state = PartState::Finished;
-        self.unfinished -= 1;
-        self.unfinished == 0
+    fn finish_part(&mut self, io: &mut impl Io, comm: &mut Comm, id: SendId, part: u8) {
+        let (message, striping) = self[id].striping();
+        striping.parts[usize::from(part)].state = PartState::Finished;
+        striping.unfinished -= 1;
+        if striping.unfinished == 0 {
+            io.finish(message.request, 0, message.size, 0);
+            comm.sends.take(message.name);
+            self.remove(id);
+        }
     }
 }
 
@@ -367,11 +375,7 @@ impl<I: Io> Node<I> {
         let Some(&mut send_id) = comm.sends.get_mut(name) else {
             return;
         };
-        let Send {
-            message,
-            stage: Stage::Striped(striping),
-        } = &mut self.sends[send_id]
-        else {
+        let Stage::Striped(striping) = &mut self.sends[send_id].stage else {
             return;
         };
         let Some(id) = striping.attempt(arrived.stripe as usize) else {
@@ -394,27 +398,17 @@ impl<I: Io> Node<I> {
             peer.routes[outbound.route].rate.arrived(stripe.len, now);
         }
         if !stripe.posted {
-            let is_last = striping.finish(stripe.part);
+            self.sends
+                .finish_part(&mut self.io, comm, send_id, stripe.part);
             self.stripes.remove(id);
-            if is_last {
-                self.io.finish(message.request, 0, message.size, 0);
-                comm.sends.take(name);
-                self.sends.remove(send_id);
-            }
         }
     }
 
-    /// Counts an arrived stripe towards its send.
     #[inline(never)]
     fn finish_stripe(&mut self, id: StripeId) {
-        let part = self.stripes[id].part;
-        let send_id = self.detach(id).expect("not an orphan");
-        let (message, striping) = self.sends[send_id].striping();
-        if striping.finish(part) {
-            self.io.finish(message.request, 0, message.size, 0);
-            self.comms[message.comm].sends.take(message.name);
-            self.sends.remove(send_id);
-        }
+        let Stripe { comm, part, .. } = self.stripes[id];
+        let send = self.detach(id).expect("not an orphan");
+        (self.sends).finish_part(&mut self.io, &mut self.comms[comm], send, part);
     }
 
     /// Parts a stripe from its send, and forgets it unless the fabric still has it.

@@ -46,7 +46,7 @@ const GROUPS: &[(&[&str], &str)] = &[
             "TUNER_NET_LATENCY",
             "TUNER_NET_COMP_OVERHEAD",
         ],
-        "no tuner is included, though aws-ofi-nccl's tuner may read it if NCCL loads that",
+        "only aws-ofi-nccl's tuner reads it, if NCCL loads that",
     ),
     (
         &["GIN_CQ_PROCESS_MAX_ITER", "GDAKI_EFA_HW_COUNTER"],

@@ -21,7 +21,14 @@ scenarios! {
 const COMM_ID: u64 = 0x1234_5678_9abc;
 /// Seven algorithms, each with LL, LL128 and Simple.
 type Costs = [[f32; 3]; 7];
-const ALL: Costs = [[1.0, IGNORE, 2.0]; 7];
+const ALL: Costs = favouring(ALGO_RING);
+
+/// LL is the cheapest in that algorithm, and Simple in another.
+const fn favouring(algorithm: usize) -> Costs {
+    let mut costs = [[2.0, IGNORE, 3.0]; 7];
+    costs[algorithm] = [1.0, IGNORE, 9.0];
+    costs
+}
 
 fn communicator(rank: &Rank) -> Context {
     let options = InitOptions {
@@ -48,6 +55,18 @@ const PAIR: Ask = Ask {
 };
 
 impl Ask {
+    /// The algorithm and the protocol that NCCL would take.
+    fn choice(&self, bytes: usize) -> (usize, usize) {
+        let costs = self.tune(bytes).0;
+        let allowed = costs
+            .as_flattened()
+            .iter()
+            .enumerate()
+            .filter(|(_, cost)| **cost >= 0.0);
+        let (cheapest, _) = allowed.min_by(|(_, a), (_, b)| a.total_cmp(b)).unwrap();
+        (cheapest / 3, cheapest % 3)
+    }
+
     /// The costs afterwards, and the limit on channels or zero.
     fn tune(&self, bytes: usize) -> (Costs, c_int) {
         let (mut context, mut costs, mut channels) = (null_mut(), self.costs, 0);
@@ -82,40 +101,46 @@ fn channels_grow_with_size(job: &Job) {
         let _context = communicator(rank);
         let sizes = [0, 8, 64 * KIB, 256 * KIB, MIB, 64 * MIB, usize::MAX];
         assert_eq!(sizes.map(|size| PAIR.tune(size).1), [1, 1, 1, 2, 4, 0, 0]);
+        // NCCL would use more channels than it has for grouped broadcasts, which it asks about like this.
+        let gather = Ask {
+            function: ALL_GATHER,
+            ..PAIR
+        };
+        assert_eq!(sizes.map(|size| gather.tune(size).1), [1, 1, 1, 0, 0, 0, 0]);
     });
 }
 
 fn ll_is_left_to_small_messages(job: &Job) {
     job.run(|rank| {
         let _context = communicator(rank);
-        let has_ll =
-            |ask: &Ask, algorithm: usize, size| ask.tune(size).0[algorithm][PROTO_LL] != IGNORE;
-        assert!(has_ll(&PAIR, ALGO_RING, 32 * KIB) && !has_ll(&PAIR, ALGO_RING, 64 * KIB));
+        assert_eq!(PAIR.choice(32 * KIB), (ALGO_RING, PROTO_LL));
+        assert_eq!(PAIR.choice(64 * KIB), (ALGO_RING, PROTO_SIMPLE));
         // A ring's messages shrink with more ranks, but those of a tree or a broadcast do not.
         let many = Ask {
             ranks: 64,
             nodes: 8,
             ..PAIR
         };
-        assert!(has_ll(&many, ALGO_RING, MIB) && !has_ll(&many, ALGO_TREE, MIB));
-        assert!(!has_ll(
-            &Ask {
-                function: BROADCAST,
-                ..many
-            },
-            ALGO_RING,
-            MIB
-        ));
+        let tree = Ask {
+            costs: favouring(ALGO_TREE),
+            ..many
+        };
+        let broadcast = Ask {
+            function: BROADCAST,
+            ..many
+        };
+        assert_eq!(many.choice(MIB), (ALGO_RING, PROTO_LL));
+        assert_eq!(tree.choice(MIB), (ALGO_TREE, PROTO_SIMPLE));
+        assert_eq!(broadcast.choice(MIB), (ALGO_RING, PROTO_SIMPLE));
     });
 }
 
-/// NCCL fails a collective for which every cost is ruled out.
+/// NCCL fails a collective for which every cost is ruled out. For fp8 it scales even those that are.
 fn the_only_choice_is_never_taken_away(job: &Job) {
     job.run(|rank| {
         let _context = communicator(rank);
-        assert_eq!(PAIR.tune(MIB).0[ALGO_TREE], [IGNORE; 3]);
-        for choice in 0..7 * 3 {
-            let mut costs = [[IGNORE; 3]; 7];
+        for (choice, ruled_out) in (0..7 * 3).flat_map(|it| [(it, IGNORE), (it, IGNORE * 1024.0)]) {
+            let mut costs = [[ruled_out; 3]; 7];
             costs[choice / 3][choice % 3] = 1.0;
             for size in [8, 64 * KIB, 64 * MIB] {
                 assert_eq!(Ask { costs, ..PAIR }.tune(size).0, costs);

@@ -88,7 +88,7 @@ impl Port {
 
     #[cold]
     fn on_failure(&mut self, failure: Failure, events: &mut Events) {
-        // SAFETY: as in `complete`.
+        // SAFETY: as in `next_event`.
         let release = |context| unsafe { self.contexts.release(context) };
         if let Some(work) = failure.context.and_then(release) {
             let detail = if self.listener.is_some() || failure.detail.is_empty() {
