@@ -25,7 +25,7 @@ struct Options {
     #[arg(required = true)]
     plugins: Vec<PathBuf>,
     /// Message sizes in bytes
-    #[arg(long, value_delimiter = ',', default_values_t = [8, 4096, 131072])]
+    #[arg(long, value_delimiter = ',', default_values_t = [8, 4096, 524288])]
     sizes: Vec<usize>,
     /// Messages in flight
     #[arg(long, value_delimiter = ',', default_values_t = [1, 8])]
