@@ -184,13 +184,41 @@ pub fn pump(flows: &mut [&mut dyn Flow], mut enough: impl FnMut() -> bool) -> Re
     Ok(())
 }
 
+/// The requests in flight, oldest first.
+#[derive(Default)]
+struct Window<'comm>(VecDeque<Request<'comm>>);
+
+impl<'comm> Window<'comm> {
+    fn fill(
+        &mut self,
+        plan: Plan,
+        posted: &mut u64,
+        mut post: impl FnMut(u64) -> Result<Option<Request<'comm>>>,
+    ) -> Result<()> {
+        while *posted < plan.count
+            && self.0.len() < plan.window
+            && let Some(request) = post(*posted)?
+        {
+            self.0.push_back(request);
+            *posted += 1;
+        }
+        Ok(())
+    }
+
+    /// Like NCCL, tests only the oldest.
+    fn take_done(&mut self) -> Result<Option<Request<'comm>>> {
+        let is_done = self.0.front_mut().map_or(Ok(false), Request::test)?;
+        Ok(is_done.then(|| self.0.pop_front()).flatten())
+    }
+}
+
 pub struct Sender<'comm> {
     pub plan: Plan,
     pub posted: u64,
     pub done: u64,
     pub memory: Memory,
     comm: &'comm SendComm,
-    requests: VecDeque<Request<'comm>>,
+    requests: Window<'comm>,
 }
 
 impl<'comm> Sender<'comm> {
@@ -201,40 +229,31 @@ impl<'comm> Sender<'comm> {
             done: 0,
             memory: plan.memory(comm),
             comm,
-            requests: VecDeque::new(),
+            requests: Window::default(),
         }
     }
 
     /// Fills the window, and tests nothing.
     pub fn post(&mut self) -> Result<()> {
-        while self.posted < self.plan.count && self.requests.len() < self.plan.window {
-            let (offset, id, size) = self.plan.message(self.posted);
+        self.requests.fill(self.plan, &mut self.posted, |index| {
+            let (offset, id, size) = self.plan.message(index);
             self.memory.write(offset, id, size);
-            let Some(request) = self.comm.isend(self.memory.span(offset..offset + size))? else {
-                break;
-            };
-            self.requests.push_back(request);
-            self.posted += 1;
-        }
-        Ok(())
+            self.comm.isend(self.memory.span(offset..offset + size))
+        })
     }
 }
 
 impl Flow for Sender<'_> {
     fn step(&mut self) -> Result<bool> {
         self.post()?;
-        let Some(oldest) = self.requests.front_mut() else {
+        let Some(oldest) = self.requests.take_done()? else {
             return Ok(false);
         };
-        if !oldest.test()? {
-            return Ok(false);
-        }
         let (offset, _, size) = self.plan.message(self.done);
         assert_eq!(oldest.sizes(), [size as c_int], "send {}", self.done);
         // The buffer is ours again, so a plugin that still reads it delivers wrong bytes.
         self.memory.buffer.write(offset, &GUARD);
         (self.memory.buffer).write(offset + size.saturating_sub(GUARD.len()), &GUARD);
-        self.requests.pop_front();
         self.done += 1;
         Ok(true)
     }
@@ -250,7 +269,7 @@ pub struct Receiver<'comm> {
     pub done: u64,
     pub memory: Memory,
     comm: &'comm RecvComm,
-    requests: VecDeque<Request<'comm>>,
+    requests: Window<'comm>,
 }
 
 impl<'comm> Receiver<'comm> {
@@ -261,35 +280,27 @@ impl<'comm> Receiver<'comm> {
             done: 0,
             memory: plan.memory(comm),
             comm,
-            requests: VecDeque::new(),
+            requests: Window::default(),
         }
     }
 
     /// Fills the window, and tests nothing.
     pub fn post(&mut self) -> Result<()> {
-        while self.posted < self.plan.count && self.requests.len() < self.plan.window {
-            let (offset, _, size) = self.plan.message(self.posted);
+        self.requests.fill(self.plan, &mut self.posted, |index| {
+            let (offset, _, size) = self.plan.message(index);
             self.memory.buffer.write(offset + size, &GUARD);
-            let end = offset + self.plan.capacity(self.posted);
-            let Some(request) = self.comm.irecv(&[self.memory.span(offset..end)])? else {
-                break;
-            };
-            self.requests.push_back(request);
-            self.posted += 1;
-        }
-        Ok(())
+            let end = offset + self.plan.capacity(index);
+            self.comm.irecv(&[self.memory.span(offset..end)])
+        })
     }
 }
 
 impl Flow for Receiver<'_> {
     fn step(&mut self) -> Result<bool> {
         self.post()?;
-        let Some(oldest) = self.requests.front_mut() else {
+        let Some(oldest) = self.requests.take_done()? else {
             return Ok(false);
         };
-        if !oldest.test()? {
-            return Ok(false);
-        }
         let (offset, id, size) = self.plan.message(self.done);
         let end = offset + size;
         assert_eq!(oldest.sizes(), [size as c_int], "receive {}", self.done);
@@ -302,7 +313,6 @@ impl Flow for Receiver<'_> {
         self.memory.check(offset, id, size);
         let after = self.memory.buffer.read(end..end + GUARD.len());
         assert_eq!(after, GUARD, "receive {} overran", self.done);
-        self.requests.pop_front();
         self.done += 1;
         Ok(true)
     }

@@ -7,6 +7,7 @@
 //! From the bottom up:
 //! - `route` keeps a control link to a peer on each pair of rails that connect.
 //! - `channel` turns the frames on those links into one reliable, ordered stream of records.
+//!   `frames` takes them in, and `flush` sends them when `turn` says.
 //! - `comm`, `send`, `grant` and `receive` use that stream to connect comms and to match messages.
 //! - `outbound`, `stripe` and `inbound` move large messages over bulk links, and fence those links.
 //! - `deadline` notices silence.
@@ -34,6 +35,7 @@ mod route;
 mod send;
 mod setup;
 mod stripe;
+mod turn;
 pub mod wire;
 
 pub use arena::{CommId, LinkId, ListenerId, PeerId, StripeId};

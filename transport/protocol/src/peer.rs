@@ -8,10 +8,10 @@ use crate::channel::{Inbox, MIN_CAPACITY, Outbox};
 use crate::credit::Credit;
 use crate::deadline::Watch;
 use crate::error::Violation;
-use crate::flush::Turn;
 use crate::node::Link;
 use crate::route::Route;
 use crate::send::Departing;
+use crate::turn::Turn;
 use crate::wire::{
     Eager, Fields, Greeting, Header, Hello, Tagged, VERSION, decode_addresses, encode_addresses,
 };
