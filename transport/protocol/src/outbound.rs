@@ -20,7 +20,7 @@ const MAX_BATCH: u8 = 4;
 pub(crate) struct Outbound {
     pub peer: PeerId,
     pub route: usize,
-    /// How many links its route had when it was opened.
+    /// Its place among the links of its route.
     rank: u8,
     /// The receiver's id for the link.
     pub inbound: LinkId,
@@ -145,10 +145,12 @@ impl<I: Io> Node<I> {
             .max(1);
         let most = MAX_LINKS / peer.routes.len().max(1);
         let each = self.io.parallelism().div_ceil(routes).min(most).max(1);
-        let mut counts = [0; MAX_RAILS * MAX_RAILS];
-        let counts = &mut counts[..peer.routes.len()];
+        // A bit for each rank that a route has. Without its first, it would lose every stripe to the others.
+        let mut ranks = [0u32; MAX_RAILS * MAX_RAILS];
+        let ranks = &mut ranks[..peer.routes.len()];
         for &link in &peer.outbound {
-            counts[self.links[link].outbound().route] += 1;
+            let outbound = self.links[link].outbound();
+            ranks[outbound.route] |= 1 << outbound.rank;
         }
         // A rank at a time, and with a place kept for each route that is down, so that none goes without.
         let down = peer.routes.iter().filter(|route| !route.is_up()).count();
@@ -158,9 +160,12 @@ impl<I: Io> Node<I> {
             } else {
                 MAX_LINKS.saturating_sub(down)
             };
-            for (route, &present) in counts.iter().enumerate() {
+            for (route, &present) in ranks.iter().enumerate() {
                 let peer = &self.peers[id];
-                if rank >= present && peer.routes[route].is_up() && peer.outbound.len() < room {
+                if present & 1 << rank == 0
+                    && peer.routes[route].is_up()
+                    && peer.outbound.len() < room
+                {
                     self.open_link(id, route, rank as u8);
                 }
             }
