@@ -8,6 +8,9 @@ use ofi_fabric::{Memory, MemoryKind};
 
 /// Frames that are allocated and registered together.
 const CHUNK: usize = 16;
+/// Buffers start at odd multiples of this, so never on a page boundary. From there tcp's header
+/// would put the kernel's copy 16 bytes ahead within its page, where Zen 3 copies far more slowly.
+const CACHE_LINE: usize = 64;
 
 /// Equal buffers in pages of their own, so that registering them pins nothing of the host's.
 pub(crate) struct Pages {
@@ -17,8 +20,8 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub fn new(count: usize, size: usize) -> Self {
-        let stride = size.next_multiple_of(64);
-        let map = MmapMut::map_anon(count * stride).expect("out of memory");
+        let stride = size.next_multiple_of(2 * CACHE_LINE);
+        let map = MmapMut::map_anon(CACHE_LINE + count * stride).expect("out of memory");
         // After a fork, a write would otherwise move a page away from the NIC that has pinned it.
         let _ = map.advise(Advice::DontFork);
         Self {
@@ -29,7 +32,7 @@ impl Pages {
 
     #[inline]
     pub fn buffer(&self, index: usize) -> *mut u8 {
-        self.map.as_mut_ptr().wrapping_add(index * self.stride)
+        (self.map.as_mut_ptr()).wrapping_add(CACHE_LINE + index * self.stride)
     }
 
     pub fn memory(&self) -> Memory {
