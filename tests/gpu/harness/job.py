@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from . import build, mps
+from . import build, mps, network
 from .contenders import Contender
 from .options import Options
 from .process import Failure, tail
@@ -162,6 +162,8 @@ def launch(
     jobs = [Job(contender, size, options.timeout) for contender, size in wanted]
     with ExitStack() as cleanup:
         for job in jobs:
+            # The plugin divides the cores among all its ranks in a namespace, other jobs' too.
+            network.isolate()
             label = re.sub(r"\W+", "_", job.contender.name)[-60:]
             folder = Path(tempfile.mkdtemp(prefix=f"{label}-", dir=options.out))
             for index in range(job.size):

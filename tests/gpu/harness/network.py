@@ -18,6 +18,7 @@ link set ofi1 up
 
 
 def isolate() -> None:
+    """Moves this process, and so those that it starts from now on, to a new namespace."""
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
         raise Failure(
             f"cannot create a network namespace: {os.strerror(ctypes.get_errno())}. "
