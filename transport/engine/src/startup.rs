@@ -6,7 +6,7 @@ use std::os::fd::IntoRawFd;
 
 use ofi_fabric::{Info, Libfabric};
 use ofi_settings::{Notice, NvtxRangeFormat, Protocol, Settings};
-use ofi_topology::{BusId, Device, Nic, Platform, Presence, Topology};
+use ofi_topology::{BusId, Device, Nic, Platform, Topology};
 use ofi_tracing::{Dimensions, RangeFormat, Tracer};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -22,7 +22,7 @@ const NCCL_ON_TCP: [(&str, &str); 1] = [("NCCL_P2P_NET_CHUNKSIZE", "524288")];
 
 /// For a device whose interfaces report no speed, like cloud NICs and loopback. NCCL's search makes
 /// four channels of it on every GPU, where two would limit the lanes. Small collectives need the
-/// tuner to keep them from using all four, and without lanes large ones are faster on two.
+/// tuner to keep them from using all four.
 const ASSUMED_TCP_SPEED_MBPS: u32 = 39_000;
 
 pub(crate) struct Findings {
@@ -94,16 +94,6 @@ pub(crate) fn survey(settings: &Settings, tuned: bool) -> Result<Findings> {
     Ok(findings)
 }
 
-/// Other ranks are not counted: which have started by now, and so NCCL's order of reduction,
-/// would differ from run to run.
-fn may_get_lanes(provider: &Provider, settings: &Settings) -> Result<bool> {
-    let wanted = match settings.lanes {
-        Some(lanes) => lanes > 0,
-        None => Presence::could_afford_lanes()?,
-    };
-    Ok(wanted && provider.connected)
-}
-
 fn lay_out(
     provider: &Provider,
     platform: &Platform,
@@ -125,8 +115,7 @@ fn lay_out(
     let topology = match provider.family {
         Family::Tcp => {
             let mut interfaces = provider.interfaces.clone();
-            let is_unknown = interfaces.iter().all(|rail| rail.speed_mbps.is_none());
-            if is_unknown && tuned && may_get_lanes(provider, settings)? {
+            if tuned && interfaces.iter().all(|rail| rail.speed_mbps.is_none()) {
                 let each = ASSUMED_TCP_SPEED_MBPS.checked_div(interfaces.len() as u32);
                 interfaces
                     .iter_mut()

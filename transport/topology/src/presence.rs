@@ -54,9 +54,8 @@ impl Presence {
         })
     }
 
-    /// Whether this rank would get lanes if it were alone on its cores.
-    pub fn could_afford_lanes() -> io::Result<bool> {
-        Ok(thread::available_parallelism()?.get() >= MIN_CORES)
+    pub fn cores(&self) -> usize {
+        self.cores
     }
 
     /// The live presences with the same mask in this network namespace, this one included.

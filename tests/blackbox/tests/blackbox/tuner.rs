@@ -6,7 +6,6 @@ use std::ptr::null_mut;
 use nccl_net_host::sys::tuner::*;
 use nccl_net_host::{Context, InitOptions, NcclResult};
 use ofi_blackbox::*;
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 scenarios! {
     plain_tcp: [
@@ -15,7 +14,6 @@ scenarios! {
         the_only_choice_is_never_taken_away,
         other_communicators_are_left_alone,
         only_a_tuned_nccl_is_told_a_higher_speed,
-        only_a_rank_with_lanes_is_told_a_higher_speed,
     ],
     strict_sample: [other_providers_are_left_alone],
 }
@@ -172,26 +170,12 @@ fn other_providers_are_left_alone(job: &Job) {
     });
 }
 
-/// Loopback itself reports none.
-fn speed(rank: &Rank, version: u32) -> c_int {
-    let context = rank.load(Some(version)).init().unwrap();
-    context.properties(0).unwrap().speed
-}
-
+/// Loopback reports no speed.
 fn only_a_tuned_nccl_is_told_a_higher_speed(job: &Job) {
-    job.set("OFI_NCCL_LANES", "2");
+    fn speed(rank: &Rank, version: u32) -> c_int {
+        let context = rank.load(Some(version)).init().unwrap();
+        context.properties(0).unwrap().speed
+    }
     job.run(|rank| assert_eq!(speed(rank, 10), 10_000));
     job.run(|rank| assert_eq!(speed(rank, 11), 39_000));
-}
-
-fn only_a_rank_with_lanes_is_told_a_higher_speed(job: &Job) {
-    job.set("OFI_NCCL_LANES", "0");
-    job.run(|rank| assert_eq!(speed(rank, 11), 10_000));
-    job.unset("OFI_NCCL_LANES");
-    job.run(|rank| {
-        let mut one_core = CpuSet::new();
-        one_core.set(sched_getcpu());
-        sched_setaffinity(None, &one_core).unwrap();
-        assert_eq!(speed(rank, 11), 10_000);
-    });
 }
