@@ -35,8 +35,11 @@ impl<I: Io> Node<I> {
             peer.finish_departed(&mut self.io, &self.comms);
         }
         if !records.is_empty() {
-            peer.watch.hear(rail, self.ticks);
             let is_next = peer.inbox.admit(header.sequence, records);
+            // Frames behind a lost one bring their old news only once it has been resent.
+            if is_next {
+                peer.watch.hear(rail, self.ticks);
+            }
             let holds_more = peer.inbox.holds_any();
             peer.acknowledge_if_due(&mut self.unflushed);
             if is_next && let Err(violation) = self.deliver(id, records, holds_more) {
