@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from .contenders import Contender
 from .job import Job, ask_all, communicators
 from .options import COLLECTIVES, KIB, MIB, Options
 from .report import Row, size_text
@@ -25,9 +26,12 @@ def protocols(job: Job) -> list[str]:
 
 def run(options: Options) -> Iterator[Row]:
     ours = options.ours.with_env({"NCCL_DEBUG_SUBSYS": "INIT,NET,TUNING"})
-    with communicators(
-        options, [(ours, size) for size in options.ranks or [2, 4]]
-    ) as jobs:
+    sizes = options.ranks or [2, 4]
+    laneless = Contender(
+        f"{ours.name} without lanes", ours.env | {"OFI_NCCL_LANES": "0"}
+    )
+    wanted = [*((ours, size) for size in sizes), (laneless, sizes[0])]
+    with communicators(options, wanted) as jobs:
         # NCCL connects on first use, so here the plugin sets up while a graph is being captured.
         ask_all(jobs, f"graph {MIB + 1} {GRAPH_REPLAYS}")
         ask_all(jobs, f"graph 64 {GRAPH_REPLAYS}")
@@ -43,7 +47,12 @@ def run(options: Options) -> Iterator[Row]:
             job.require_transport()
             used = protocols(job)
             print(
-                f"{job.size} ranks via NET/{ours.net}: {small} back-to-back small all-reduces "
-                f"right; protocols {', '.join(used)}"
+                f"{job.contender.name}, {job.size} ranks via NET/{ours.net}: {small} "
+                f"back-to-back small all-reduces right; protocols {', '.join(used)}"
             )
-            yield {"ranks": job.size, "small_collectives": small, "protocols": used}
+            yield {
+                "contender": job.contender.name,
+                "ranks": job.size,
+                "small_collectives": small,
+                "protocols": used,
+            }

@@ -24,7 +24,7 @@ DEFAULT_ENV = {
     "NCCL_DEBUG_SUBSYS": "INIT,NET",
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_NVLS_ENABLE": "0",
-    "NCCL_RAS_ENABLE": "0",  # unrelated jobs would contend for its one port
+    "NCCL_RAS_ENABLE": "0",  # keeps its thread out of the timings
 }
 REQUIRED_ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "INFO"}
 
