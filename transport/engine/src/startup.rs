@@ -22,7 +22,8 @@ const NCCL_ON_TCP: [(&str, &str); 1] = [("NCCL_P2P_NET_CHUNKSIZE", "524288")];
 
 /// For a device whose interfaces report no speed, like cloud NICs and loopback. NCCL's search makes
 /// four channels of it on every GPU, where two would limit the lanes. Small collectives need the
-/// tuner to keep them from using all four.
+/// tuner to keep them from using all four. It must not depend on a rank's cores: NCCL takes a device
+/// that two ranks of a host describe differently for two, and hosts could then disagree on channels.
 const ASSUMED_TCP_SPEED_MBPS: u32 = 39_000;
 
 pub(crate) struct Findings {

@@ -54,10 +54,6 @@ impl Presence {
         })
     }
 
-    pub fn cores(&self) -> usize {
-        self.cores
-    }
-
     /// The live presences with the same mask in this network namespace, this one included.
     pub fn ranks(&self) -> usize {
         let sockets = fs::read("/proc/thread-self/net/unix").unwrap_or_default();
